@@ -1,0 +1,1 @@
+"""Quantization-aware training: the Quantizer, with its specs and configs."""

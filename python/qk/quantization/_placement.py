@@ -1,0 +1,48 @@
+"""What an execution mode hands to the Quantizer: a model with quantizers in it, and where they are.
+
+Module names are those of the user's model, with "" for the model itself. Placing runs no observer and sets
+no flag: the Quantizer does that, alike for both modes.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
+
+from torch import nn
+
+if TYPE_CHECKING:
+    from qk.quantization.config import QATSchedule
+    from qk.quantization.spec import FakeQuantizeImplBase
+
+
+@dataclass(frozen=True)
+class Site:
+    """One quantizer, listed once however many tensors share it."""
+
+    name: str  # readable and unique, such as "layer1.conv.weight" or "layer1.conv.output"
+    quantizer: FakeQuantizeImplBase  # a descendant of the prepared model
+    owners: tuple[str, ...]  # the modules whose tensors it quantizes
+    schedule: QATSchedule | None
+
+
+class Freezable(Protocol):
+    def freeze_statistics(self, frozen: bool) -> None:
+        """While frozen, normalizes with the running statistics and leaves them alone, even in train mode."""
+
+
+@dataclass(frozen=True)
+class FoldedNorm:
+    """A batch norm that is folded into the weight before it."""
+
+    name: str
+    layer: Freezable
+    schedule: QATSchedule | None
+
+
+@dataclass
+class Placement:
+    model: nn.Module
+    sites: list[Site] = field(default_factory=list)  # in the order in which they run
+    norms: list[FoldedNorm] = field(default_factory=list)
+    left_float: dict[str, str] = field(default_factory=dict)  # from a layer's name to the reason
