@@ -1,0 +1,6 @@
+"""Which specs apply to which modules, and when. docs/configs.md is the reference."""
+
+from qk.quantization.config._schedule import QATSchedule
+from qk.quantization.config.quantization_config import ExecutionMode, ModuleQuantizerConfig, QuantizerConfig
+
+__all__ = ["ExecutionMode", "ModuleQuantizerConfig", "QATSchedule", "QuantizerConfig"]

@@ -1,0 +1,44 @@
+"""How one tensor is quantized (docs/configs.md), and the stages that plug-ins replace (docs/plugins.md)."""
+
+from qk.quantization.spec.fake_quantize import FakeQuantizeImplBase
+from qk.quantization.spec.granularity import (
+    PerBlockGranularity,
+    PerChannelGranularity,
+    PerTensorGranularity,
+    PerTokenGranularity,
+    QuantizationGranularity,
+)
+from qk.quantization.spec.qparams_calculator import (
+    DynamicQParamsCalculator,
+    GlobalMinMaxQParamsCalculator,
+    MovingAverageQParamsCalculator,
+    QParamsCalculatorBase,
+    StaticQParamsCalculator,
+)
+from qk.quantization.spec.qscheme import QuantizationScheme
+from qk.quantization.spec.range_calculator import MinMaxRangeCalculator, RangeCalculatorBase
+from qk.quantization.spec.spec import (
+    QuantizationSpec,
+    default_activation_quantization_spec,
+    default_weight_quantization_spec,
+)
+
+__all__ = [
+    "DynamicQParamsCalculator",
+    "FakeQuantizeImplBase",
+    "GlobalMinMaxQParamsCalculator",
+    "MinMaxRangeCalculator",
+    "MovingAverageQParamsCalculator",
+    "PerBlockGranularity",
+    "PerChannelGranularity",
+    "PerTensorGranularity",
+    "PerTokenGranularity",
+    "QParamsCalculatorBase",
+    "QuantizationGranularity",
+    "QuantizationScheme",
+    "QuantizationSpec",
+    "RangeCalculatorBase",
+    "StaticQParamsCalculator",
+    "default_activation_quantization_spec",
+    "default_weight_quantization_spec",
+]

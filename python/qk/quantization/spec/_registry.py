@@ -1,0 +1,68 @@
+"""Plug-ins by name."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
+
+from qk.quantization._names import look_up
+
+_Class = TypeVar("_Class", bound=type)
+
+
+class Registry:
+    """A class that defines `REGISTRY` keeps a table of its subclasses there, for specs to name."""
+
+    REGISTRY: ClassVar[dict[str, Any]]
+
+    @classmethod
+    def register(cls, key: str) -> Callable[[_Class], _Class]:
+        """A class decorator. Registering a key again warns and replaces."""
+        if not isinstance(key, str) or not key:
+            raise ValueError(f'register takes a name, as in @{cls.__name__}.register("mine"), not {key!r}')
+
+        def decorate(plugin: _Class) -> _Class:
+            cls._check_subclass(plugin)
+            if key in cls.REGISTRY:
+                old = cls.REGISTRY[key].__name__
+                warnings.warn(f"{plugin.__name__} replaces {old} as {cls.__name__} {key!r}", stacklevel=2)
+            cls.REGISTRY[key] = plugin
+            return plugin
+
+        return decorate
+
+    @classmethod
+    def unregister(cls, key: str) -> None:
+        """Forgets a key. Specs already made keep the class."""
+        del cls.REGISTRY[look_up(cls.__name__, key, {name: name for name in cls.REGISTRY})]
+
+    @classmethod
+    def get_class(cls, key: str) -> Any:
+        return look_up(cls.__name__, key, cls.REGISTRY)
+
+    @classmethod
+    def list_registry_keys(cls) -> list[str]:
+        return list(cls.REGISTRY)
+
+    @classmethod
+    def _resolve(cls, plugin: object) -> Any:
+        """The class for a key or a class."""
+        if isinstance(plugin, str):
+            return cls.get_class(plugin)
+        cls._check_subclass(plugin)
+        return plugin
+
+    @classmethod
+    def _key_of(cls, plugin: type) -> str | None:
+        return next((key for key, registered in cls.REGISTRY.items() if registered is plugin), None)
+
+    @classmethod
+    def _check_subclass(cls, plugin: object) -> None:
+        if not (isinstance(plugin, type) and issubclass(plugin, cls)):
+            raise ValueError(f"expected a subclass of {cls.__name__}, not {plugin!r}")
+
+
+def overrides(plugin: object, base: type, *methods: str) -> bool:
+    """Whether the plug-in replaces any of these methods of `base`."""
+    return any(getattr(type(plugin), name) is not getattr(base, name) for name in methods)
