@@ -28,6 +28,7 @@ void visit_forms(const Job& job, Visitor&& visit) {
     case Op::kDequant:
       if (float64) return visit(Forms<Dequant<double, double>>{});
       return visit(Forms<Dequant<float, int32_t>, Dequant<float, double>>{});
+    case Op::kObserve:
     case Op::kFakeQuant:
       return float64 ? visit(Forms<FakeQuant<double>>{}) : visit(Forms<FakeQuant<float>>{});
     case Op::kStraightThrough:

@@ -3,7 +3,7 @@
 
 #include "core/dtype.h"
 #include "core/nest.h"
-#include "core/options.h"
+#include "core/observer.h"
 
 namespace qk {
 
@@ -14,6 +14,7 @@ enum class Op : uint8_t {
   kFakeQuant,
   kStraightThrough,
   kLsq,
+  kObserve,  // and then kFakeQuant with what was observed, if there is an output
   kCastDeq,
   kCastHalf,
   kAddDeqRelu,
@@ -44,6 +45,21 @@ struct Parameter {
   const void* data = nullptr;
   DType dtype = DType::kNone;
   double constant = 0;  // exact for every valid value, cast_deq's 47-bit words included
+
+  // For one of a single element, on its own device.
+  template <Number T>
+  QK_INLINE T value() const {
+    return data ? read_parameter<T>(data, dtype, 0) : static_cast<T>(constant);
+  }
+  QK_INLINE bool is_set() const { return value<double>() != 0; }
+};
+
+// What kObserve has beside a kFakeQuant. The state is laid out as params[0] and params[1].
+struct Observation {
+  Observer observer;
+  Parameter enabled, eps;
+  int64_t groups = 0;
+  ObserverState state;
 };
 
 struct Job {
@@ -56,6 +72,14 @@ struct Job {
   Parameter params[kMaxParams];  // in the order of the formula's prepare()
   double* sums[2] = {};          // kLsq: zeroed gradients, laid out as params[0] and params[1]; optional
   Nest nest;                     // may cover more than `size` elements
+  // fake_quant's switch, where the host cannot read it. If there is one, it decides options.bypass.
+  Parameter gate;
+  Observation observation;
+
+  void read_observed_parameters() {
+    params[0] = {observation.state.scale, DType::kFloat32};
+    params[1] = {observation.state.zero_point, DType::kInt32};
+  }
 };
 
 }  // namespace qk

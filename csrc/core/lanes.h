@@ -17,6 +17,13 @@
 #define QK_INLINE inline  // the loops are [[gnu::flatten]], which always_inline would stop short
 #endif
 
+// Inlines everything that a function calls. With sanitizers' checks in it, that takes minutes to compile.
+#ifdef __SANITIZE_ADDRESS__
+#define QK_FLATTEN
+#else
+#define QK_FLATTEN [[gnu::flatten]]
+#endif
+
 namespace qk {
 
 template <class T>

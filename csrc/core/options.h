@@ -14,6 +14,8 @@ struct Options {
   Arithmetic arithmetic = Arithmetic::kFloat32;
   Overflow overflow = Overflow::kClamp;
   bool divide = false;    // x / s, not x * (1 / s)
+  bool relu = false;      // fake_quant and observe see max(x, 0)
+  bool bypass = false;    // fake_quant is switched off; see Job::gate
   bool presplit = false;  // requant is given a multiplier and a shift, not two scales
   // What the host has seen of requant's parameters. Each lets the formula skip a guard.
   bool no_offset = false;    // the bias and the input zero point are 0

@@ -113,18 +113,40 @@ class FakeQuant {
   }
 
   QK_INLINE explicit FakeQuant(const Options& o)
-      : divider_{o.divide}, rounding_(o.rounding), lowest_(o.quant_min), highest_(o.quant_max) {}
+      : divider_{o.divide},
+        bypass_(o.bypass),
+        relu_(o.relu),
+        rounding_(o.rounding),
+        lowest_(o.quant_min),
+        highest_(o.quant_max) {}
 
   QK_INLINE Params<Scalar> prepare(Real scale, int32_t zero_point) const {
     return {divider_.factor(scale), scale, Real(zero_point)};
   }
 
-  QK_INLINE auto operator()(auto x, const auto& p) const {
-    const auto steps = count_steps(divider_(x, p.factor), p);
-    return flagged(steps.value * p.scale, steps.inside);
+  template <class F>
+  QK_INLINE auto operator()(F x, const auto& p) const {
+    if (bypass_) return flagged(relu_ ? rectify(x) + Real(0) : x, passes(x));  // the sum makes -0 into +0
+    const auto steps = count_steps(divider_(rectify(x), p.factor), p);
+    return flagged(steps.value * p.scale, passes(x, steps.inside));
   }
 
  protected:
+  template <class F>
+  QK_INLINE F rectify(F x) const {
+    return relu_ ? at_least(x, F(Real(0))) : x;
+  }
+
+  // Where x's gradient gets through both the clamp and the ReLU.
+  template <class F, class Mask>
+  QK_INLINE Mask passes(F x, Mask inside) const {
+    return relu_ ? Mask(inside & (x > Real(0))) : inside;
+  }
+  template <class F>
+  QK_INLINE auto passes(F x) const {
+    return passes(x, F(Real(0)) == Real(0));
+  }
+
   // How many steps of the scale the clamped result lies from zero.
   template <class F>
   QK_INLINE auto count_steps(F t, const auto& p) const {
@@ -134,8 +156,10 @@ class FakeQuant {
   }
 
   Divider divider_;
+  bool bypass_;
 
  private:
+  bool relu_;
   Rounding rounding_;
   Real lowest_, highest_;
 };
@@ -176,9 +200,11 @@ class Lsq : public FakeQuant<Real> {
   template <class F>
   QK_INLINE Gradients<F> operator()(F x, F grad, const auto& p) const {
     const F zero = Real(0);
-    const F t = this->divider_(x, p.factor);
+    if (this->bypass_) return {select(this->passes(x), grad, zero), zero, zero};
+    const F t = this->divider_(this->rectify(x), p.factor);
     const auto steps = this->count_steps(t, p);
-    return {select(steps.inside, grad, zero), grad * (steps.value - select(steps.inside, t, zero)),
+    return {select(this->passes(x, steps.inside), grad, zero),
+            grad * (steps.value - select(steps.inside, t, zero)),
             select(steps.inside, zero, zero - grad * p.scale)};
   }
 };

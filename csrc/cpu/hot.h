@@ -14,14 +14,15 @@ struct Case {
   bool no_offset = false;
   bool small_ratio = false;
   bool divide = false;
+  bool relu = false;
   bool mask = false;
 
   QK_INLINE bool matches(const Job& job) const {
     const Options& o = job.options;
     const Streams& s = job.streams;
     return in == s.in_dtype && out == s.out_dtype && rounding == o.rounding && arithmetic == o.arithmetic &&
-           no_offset == o.no_offset && small_ratio == o.small_ratio && divide == o.divide &&
-           mask == (s.mask != nullptr);
+           no_offset == o.no_offset && small_ratio == o.small_ratio && divide == o.divide && relu == o.relu &&
+           !o.bypass && mask == (s.mask != nullptr);
   }
 
   // Restates what matches() found, as constants.
@@ -35,6 +36,8 @@ struct Case {
     o.no_offset = no_offset;
     o.small_ratio = small_ratio;
     o.divide = divide;
+    o.relu = relu;
+    o.bypass = false;
     if (mask != (s.mask != nullptr)) __builtin_unreachable();
   }
 
@@ -66,6 +69,10 @@ using enum DType;
 template <DType... kDTypes>
 inline constexpr Cases<Case{kDTypes, kDTypes}...> kSameDType;
 
+// As the Quantizer calls it.
+template <DType... kDTypes>
+inline constexpr Cases<Case{kDTypes, kDTypes}.with(&Case::divide).with(&Case::relu)...> kRectified;
+
 template <DType kIn, auto... kOptions>
 inline constexpr Cases<Case{kIn, kInt8, kOptions...}, Case{kIn, kUInt8, kOptions...}> kToBytes;
 
@@ -79,7 +86,8 @@ inline constexpr Cases<> kCases;
 
 template <>
 inline constexpr auto kCases<FakeQuant<float>> =
-    kSameDType<kFloat32, kBFloat16, kFloat16>.either<&Case::divide>().either<&Case::mask>();
+    (kSameDType<kFloat32, kBFloat16, kFloat16>.either<&Case::divide>() + kRectified<kFloat32, kBFloat16>)
+        .either<&Case::mask>();
 
 template <>
 inline constexpr auto kCases<StraightThrough<int32_t>> = Cases<Case{kInt32, kInt32}.with(&Case::mask)>{};

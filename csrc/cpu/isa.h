@@ -7,11 +7,13 @@
 
 namespace qk::cpu {
 
+struct RangeKernels;
 struct Work;
 
 struct Isa {
   std::string_view name;
   void (*run_items)(const Work&, int64_t begin, int64_t end);
+  const RangeKernels* ranges;
   std::string_view missing;  // why it cannot run here; empty if it can
 };
 

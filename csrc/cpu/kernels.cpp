@@ -10,13 +10,6 @@
 #include "cpu/tables.h"
 #include "cpu/walk.h"
 
-// Inlines everything that a function calls. With sanitizers' checks in it, that takes minutes to compile.
-#ifdef __SANITIZE_ADDRESS__
-#define QK_FLATTEN
-#else
-#define QK_FLATTEN [[gnu::flatten]]
-#endif
-
 namespace qk::cpu::QK_ISA {
 namespace {
 

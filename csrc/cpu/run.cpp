@@ -2,27 +2,23 @@
 
 #include <algorithm>
 
-#include "core/ieee.h"
 #include "cpu/isa.h"
+#include "cpu/observe.h"
 #include "cpu/partials.h"
 
 namespace qk::cpu {
 namespace {
 
-void run_in_parallel(Work work, int64_t begin, int64_t end, const Threads& threads) {
-  const Threads::Task task = [](int64_t first, int64_t last, void* context) {
-    const IeeeScope ieee;
-    active_isa().run_items(*static_cast<const Work*>(context), first, last);
-  };
-  const int64_t grain = work.schedule.grain();
-  if (end - begin <= grain) return task(begin, end, &work);
-  threads.parallel_for(begin, end, grain, task, &work);
+void run_in_parallel(const Work& work, int64_t begin, int64_t end, const Threads& threads) {
+  threads.for_each(begin, end, work.schedule.grain(),
+                   [&](int64_t first, int64_t last) { active_isa().run_items(work, first, last); });
 }
 
 }  // namespace
 
 void run(const Job& job, const Threads& threads) {
   if (job.size == 0) return;
+  if (job.op == Op::kObserve) return observe(job, threads);
   const Cells cells(job);
   const Schedule schedule(job, cells);
   if (job.op != Op::kLsq) {

@@ -3,15 +3,15 @@
 #include <algorithm>
 #include <numeric>
 
+#include "cpu/run.h"
 #include "cpu/tile.h"
 
 namespace qk::cpu {
 namespace {
 
 constexpr int64_t kItemElements = 1 << 15;
-constexpr int64_t kThreadElements = 1 << 16;  // about 10 microseconds of work
-constexpr int64_t kLanesInCache = 1024;       // a table of this many stays in L1, and is worth a call
-constexpr int64_t kLongRun = 512;             // from here, filling tables costs too little to be worth saving
+constexpr int64_t kLanesInCache = 1024;  // a table of this many stays in L1, and is worth a call
+constexpr int64_t kLongRun = 512;        // from here, filling tables costs too little to be worth saving
 
 struct Repetition {
   int64_t slab, period;

@@ -176,6 +176,26 @@ QK_INLINE uint32_t to_bits(Vec<Signed> mask) {
   return bits;
 }
 
+template <size_t kDistance, class R, size_t... kLane>
+QK_INLINE R fold_lanes(R r, auto combine, std::index_sequence<kLane...> lanes) {
+  if constexpr (kDistance == 0) {
+    return r;
+  } else {
+    const R across = __builtin_shufflevector(r, r, (kLane ^ kDistance)...);
+    return fold_lanes<kDistance / 2>(combine(r, across), combine, lanes);
+  }
+}
+
+// All the lanes as one value, in no set order. `combine` takes two registers.
+template <class T>
+QK_INLINE T fold(Vec<T> v, auto combine) {
+  constexpr int kCount = Vec<T>::kPerRegister;
+  Register<T> r = v.r[0];
+#pragma GCC unroll 8
+  for (int i = 1; i < v.kRegisters; ++i) r = combine(r, v.r[i]);
+  return fold_lanes<kCount / 2>(r, combine, std::make_index_sequence<kCount>{})[0];
+}
+
 // table[indices[lane]], where each index equals the one before or exceeds it by 1. One register's worth of
 // the table then holds all that a register needs, so a permute does the work of a gather. The table must
 // have that much room after its last entry.

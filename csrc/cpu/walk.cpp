@@ -10,15 +10,6 @@ namespace {
 
 int out_bytes(const Streams& s) { return size_of(s.out_dtype) * (s.half_block == HalfBlock::kNo ? 1 : 2); }
 
-Streams advance(Streams s, int64_t elements) {
-  const int64_t in_offset = elements * size_of(s.in_dtype);
-  s.x = static_cast<const char*>(s.x) + in_offset;
-  if (s.second) s.second = static_cast<const char*>(s.second) + in_offset;
-  if (s.out) s.out = static_cast<char*>(s.out) + elements * out_bytes(s);
-  if (s.mask) s.mask += elements / kMaskBits;
-  return s;
-}
-
 // The tensor's last few elements take the same code as the rest, in buffers padded with zeros.
 void apply_to_tail(Kernel& kernel, Segment step, const Streams& s, int count, bool writes_mask) {
   double x[kStep] = {}, second[kStep] = {}, out[kStep];
@@ -33,6 +24,15 @@ void apply_to_tail(Kernel& kernel, Segment step, const Streams& s, int count, bo
 }
 
 }  // namespace
+
+Streams advance(Streams s, int64_t elements) {
+  const int64_t in_offset = elements * size_of(s.in_dtype);
+  s.x = static_cast<const char*>(s.x) + in_offset;
+  if (s.second) s.second = static_cast<const char*>(s.second) + in_offset;
+  if (s.out) s.out = static_cast<char*>(s.out) + elements * out_bytes(s);
+  if (s.mask) s.mask += elements / kMaskBits;
+  return s;
+}
 
 void walk(const Work& work, int64_t begin, int64_t end, Kernel& kernel, TileSums* sums) {
   Tile tile;

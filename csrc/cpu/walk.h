@@ -32,6 +32,9 @@ struct TileSums {
   double by_lane[kTableEntries];
 };
 
+// The streams from a later element on, which starts a word of the mask.
+Streams advance(Streams streams, int64_t elements);
+
 // Runs items [begin, end). `sums` has one for each of Job::sums, if the kernel keeps any.
 void walk(const Work& work, int64_t begin, int64_t end, Kernel& kernel, TileSums* sums);
 

@@ -32,6 +32,12 @@ int64_t Granularity::blocks(int d) const {
   return block(d) == -1 ? 1 : x_.sizes[d] / block(d) + (x_.sizes[d] % block(d) != 0);
 }
 
+PerDim Granularity::grid() const {
+  PerDim counts(x_.rank());
+  for (int d = 0; d < x_.rank(); ++d) counts[d] = blocks(d);
+  return counts;
+}
+
 Granularity::Kind Granularity::classify(std::string_view name, const View& param) const {
   if (param.size() == 1) return Kind::kTensor;
 
@@ -50,10 +56,8 @@ Granularity::Kind Granularity::classify(std::string_view name, const View& param
                    ", the size of axis ", *axis_, " of x, which has shape ", x_.sizes);
   }
   if (block_size_) {
-    PerDim grid(x_.rank());
-    for (int d = 0; d < x_.rank(); ++d) grid[d] = blocks(d);
     checks_.refuse(name, " has shape ", param.sizes, ", but block_size ", *block_size_, " on x of shape ",
-                   x_.sizes, " needs ", Sizes(grid));
+                   x_.sizes, " needs ", Sizes(grid()));
   }
   if (param.rank() == 1 && x_.rank() > 1) {
     checks_.refuse(name, " has shape ", param.sizes, " and x has shape ", x_.sizes,

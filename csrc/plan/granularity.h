@@ -19,6 +19,9 @@ class Granularity {
   // Whether two parameters vary along some same dimension.
   bool vary_together(int slot, int other) const;
 
+  // How many blocks lie along each dimension. There must be a block_size.
+  PerDim grid() const;
+
   // The loops over x in memory order, once every parameter has been read.
   void build(Nest& nest) const;
 

@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "core/dtype.h"
-#include "core/options.h"
+#include "core/observer.h"
 
 namespace qk {
 
@@ -40,6 +40,13 @@ inline constexpr Named<Arithmetic> kArithmetics[] = {
 };
 
 inline constexpr Named<Overflow> kOverflows[] = {{"wrap", Overflow::kWrap}, {"raise", Overflow::kRaise}};
+
+inline constexpr Named<Update> kUpdates[] = {
+    {"extremes", Update::kExtremes},
+    {"average", Update::kAverage},
+    {"blend", Update::kBlend},
+    {"latest", Update::kLatest},
+};
 
 // As torch spells them.
 inline constexpr Named<DType> kDTypes[] = {

@@ -30,11 +30,30 @@ Job dequant(const View& x, const View& scale, const View* zero_point, Int axis,
 Job fake_quant(const View& x, const View& scale, const View* zero_point, int64_t quant_min, int64_t quant_max,
                Int axis, std::optional<Sizes> block_size, std::string_view rounding, bool divide);
 
+Job gated_fake_quant(const View& x, const View& scale, const View* zero_point, int64_t quant_min,
+                     int64_t quant_max, Int axis, std::optional<Sizes> block_size, std::string_view rounding,
+                     bool divide, const View* enabled, bool relu);
+
+// These two leave the job's observation.state to be filled in, as its streams are.
+Job observe(const View& x, const View& min_val, const View& max_val, const View& scale,
+            const View& zero_point, int64_t quant_min, int64_t quant_max, Int axis,
+            std::optional<Sizes> block_size, std::string_view update, double averaging_constant,
+            Int symmetric_zero_point, const View* eps, std::optional<double> range_min,
+            std::optional<double> range_max, const View* enabled, bool relu);
+
+Job observe_fake_quant(const View& x, const View& min_val, const View& max_val, const View& scale,
+                       const View& zero_point, int64_t quant_min, int64_t quant_max, Int axis,
+                       std::optional<Sizes> block_size, std::string_view update, double averaging_constant,
+                       Int symmetric_zero_point, const View* eps, std::optional<double> range_min,
+                       std::optional<double> range_max, const View* enabled, bool relu,
+                       const View* fake_quant_enabled, bool divide, bool with_mask);
+
 // `strides` are those of the output that the mask was written with.
 Job straight_through(const View& grad, const View& mask, Sizes strides);
 
 Job lsq(const View& grad, const View& x, const View& scale, const View* zero_point, int64_t quant_min,
-        int64_t quant_max, Int axis, std::optional<Sizes> block_size, std::string_view rounding, bool divide);
+        int64_t quant_max, Int axis, std::optional<Sizes> block_size, std::string_view rounding, bool divide,
+        const View* enabled, bool relu);
 
 // The job points into `deq`. With sixteen words or half blocks, x is taken in row-major order.
 Job cast_deq(const View& x, std::span<const int64_t> deq, std::optional<bool> half_block);

@@ -63,28 +63,38 @@ void Planner::range_within(int64_t quant_min, int64_t quant_max, int64_t lowest,
   if (quant_min < -kNarrow || quant_max > kNarrow) job_.wide = true;
 }
 
+void Planner::expect_dtype_of(std::string_view name, const View& view, DTypes allowed) const {
+  if (std::ranges::find(allowed, view.dtype) == allowed.end()) {
+    refuse("the dtype of ", name, " is ", view.dtype, ", but must be ", allowed);
+  }
+}
+
+Parameter Planner::locate(std::string_view name, const View& param, DTypes allowed) const {
+  expect_dtype_of(name, param, allowed);
+  if (param.rank() > kMaxRank)
+    refuse(name, " has ", param.rank(), " dimensions, but may have at most ", kMaxRank);
+  const bool one = param.size() == 1;
+  if (param.device != x_.device && !(one && param.on_host())) {
+    refuse(name, " is on device ", param.device, ", but must be on ", x_.device,
+           " with x, or be one element on the CPU");
+  }
+  if (one && param.readable()) return {.constant = read_parameter<double>(param.data, param.dtype, 0)};
+  return {.data = param.data, .dtype = param.dtype};
+}
+
 void Planner::parameter(std::string_view name, const View* param, DTypes allowed) {
   const int slot = slot_++;
   if (param == nullptr) return;
-  if (std::ranges::find(allowed, param->dtype) == allowed.end()) {
-    refuse("the dtype of ", name, " is ", param->dtype, ", but must be ", allowed);
-  }
-  if (param->rank() > kMaxRank) {
-    refuse(name, " has ", param->rank(), " dimensions, but may have at most ", kMaxRank);
-  }
-  const bool single = param->size() == 1;
-  if (param->device != x_.device && !(single && param->on_host())) {
-    refuse(name, " is on device ", param->device, ", but must be on ", x_.device,
-           " with x, or be one element on the CPU");
-  }
+  job_.params[slot] = locate(name, *param, allowed);
   if (granularity_.read(slot, name, *param) > 1 && job_.op == Op::kRequant) {
     refuse(name, " has shape ", param->sizes, ", but may vary along only one dimension");
   }
-  if (single && param->readable()) {
-    job_.params[slot].constant = read_parameter<double>(param->data, param->dtype, 0);
-  } else {
-    job_.params[slot] = {.data = param->data, .dtype = param->dtype};
-  }
+}
+
+Parameter Planner::single(std::string_view name, const View* value, DTypes allowed, double if_absent) const {
+  if (value == nullptr) return {.constant = if_absent};
+  if (value->size() != 1) refuse(name, " has shape ", value->sizes, ", but must have one element");
+  return locate(name, *value, allowed);
 }
 
 void Planner::expect_scale(std::string_view name, const View& scale, DType precision, ScaleUse use) const {

@@ -34,17 +34,28 @@ class Planner : public Checks {
   // The formula's next parameter: its dtype, device and shape. Null means 0.
   void parameter(std::string_view name, const View* param, DTypes allowed);
 
+  // An argument of one element that is no parameter of the formula. The host reads it if it can.
+  Parameter single(std::string_view name, const View* value, DTypes allowed, double if_absent) const;
+  // A switch, which is on if absent.
+  Parameter flag(std::string_view name, const View* value) const {
+    return single(name, value, dtypes::kIntegers, 1);
+  }
+
+  void expect_dtype_of(std::string_view name, const View& view, DTypes allowed) const;
+
   // These check values, where the host can read them.
   void expect_scale(std::string_view name, const View& scale, DType precision, ScaleUse use) const;
   void expect_within(std::string_view name, const View* param, int64_t lowest, int64_t highest) const;
   // Expects int32 values, and makes the job wide unless they lie within +-narrow_limit.
   void zero_point_width(std::string_view name, const View* zero_point, int64_t narrow_limit);
 
-  bool vary_together(int slot, int other) const { return granularity_.vary_together(slot, other); }
+  const Granularity& granularity() const { return granularity_; }
 
   void finish() { granularity_.build(job_.nest); }
 
  private:
+  Parameter locate(std::string_view name, const View& param, DTypes allowed) const;
+
   IeeeScope ieee_;
   Job& job_;
   const View& x_;

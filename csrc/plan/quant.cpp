@@ -46,12 +46,25 @@ Job dequant(const View& x, const View& scale, const View* zero_point, Int axis,
 
 Job fake_quant(const View& x, const View& scale, const View* zero_point, int64_t quant_min, int64_t quant_max,
                Int axis, std::optional<Sizes> block_size, std::string_view rounding, bool divide) {
+  return gated_fake_quant(x, scale, zero_point, quant_min, quant_max, axis, block_size, rounding, divide,
+                          nullptr, false);
+}
+
+Job gated_fake_quant(const View& x, const View& scale, const View* zero_point, int64_t quant_min,
+                     int64_t quant_max, Int axis, std::optional<Sizes> block_size, std::string_view rounding,
+                     bool divide, const View* enabled, bool relu) {
   Job job;
   Planner planner(job, Op::kFakeQuant, "fake_quant", x, dtypes::kFloats, axis, block_size);
   planner.range_within(quant_min, quant_max, -kFakeQuantLimit, kFakeQuantLimit, "fake_quant");
   add_divisor(planner, job, scale, rounding, divide);
   planner.parameter("zero_point", zero_point, dtypes::kNumbers);
   planner.expect_within("zero_point", zero_point, -kFakeQuantLimit, kFakeQuantLimit);
+  job.options.relu = relu;
+  if (const Parameter gate = planner.flag("enabled", enabled); gate.dtype == DType::kNone) {
+    job.options.bypass = !gate.is_set();
+  } else {
+    job.gate = gate;
+  }
   planner.finish();
   return job;
 }
@@ -77,9 +90,10 @@ Job straight_through(const View& grad, const View& mask, Sizes strides) {
 }
 
 Job lsq(const View& grad, const View& x, const View& scale, const View* zero_point, int64_t quant_min,
-        int64_t quant_max, Int axis, std::optional<Sizes> block_size, std::string_view rounding,
-        bool divide) {
-  Job job = fake_quant(x, scale, zero_point, quant_min, quant_max, axis, block_size, rounding, divide);
+        int64_t quant_max, Int axis, std::optional<Sizes> block_size, std::string_view rounding, bool divide,
+        const View* enabled, bool relu) {
+  Job job = gated_fake_quant(x, scale, zero_point, quant_min, quant_max, axis, block_size, rounding, divide,
+                             enabled, relu);
   Checks("fake_quant (backward)").expect_like("the gradient", grad, "x", x.dtype, x.sizes, x.device);
   job.op = Op::kLsq;
   return job;

@@ -77,7 +77,7 @@ void expect_finite_ratio(const Planner& planner, const View& input_scale, const 
   // Scales along one axis meet in pairs. Otherwise each meets every other, and the extremes decide.
   std::vector<Real> inputs = values_of<Real>(input_scale), outputs = values_of<Real>(output_scale);
   if (inputs.empty() || outputs.empty()) return;
-  if (!planner.vary_together(0, 1)) {
+  if (!planner.granularity().vary_together(0, 1)) {
     inputs = {std::ranges::max(inputs)};
     outputs = {std::ranges::min(outputs)};
   }

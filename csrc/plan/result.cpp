@@ -5,28 +5,6 @@
 #include "plan/checks.h"
 
 namespace qk::plan {
-namespace {
-
-struct Bytes {
-  uintptr_t begin, end;
-};
-
-Bytes bytes_of(const View& view) {
-  int64_t last = 0;
-  for (int d = 0; d < view.rank(); ++d) last += (view.sizes[d] - 1) * view.strides[d];
-  const uintptr_t begin = reinterpret_cast<uintptr_t>(view.data);
-  return {begin, begin + (last + 1) * size_of(view.dtype)};
-}
-
-bool may_overlap(const View& a, const View& b) {
-  if (a.data == nullptr || b.data == nullptr || a.device != b.device || a.size() == 0 || b.size() == 0) {
-    return false;
-  }
-  const Bytes first = bytes_of(a), second = bytes_of(b);
-  return first.begin < second.end && second.begin < first.end;
-}
-
-}  // namespace
 
 Layout layout_of(const Job& job, const View& x) {
   const bool halves = job.streams.half_block != HalfBlock::kNo;
@@ -50,7 +28,7 @@ void expect_out(std::string_view op, const Job& job, const View& out, std::span<
     checks.refuse("out has strides ", out.strides, ", so its elements may overlap each other");
   }
   for (const View* input : inputs) {
-    if (input != nullptr && may_overlap(out, *input)) {
+    if (input != nullptr && out.may_overlap(*input)) {
       checks.refuse("out overlaps an input, but must have memory of its own");
     }
   }

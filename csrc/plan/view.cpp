@@ -22,6 +22,17 @@ PerDim order_by_stride(const View& view) {
   return order;
 }
 
+struct Bytes {
+  uintptr_t begin, end;
+};
+
+Bytes bytes_of(const View& view) {
+  int64_t last = 0;
+  for (int d = 0; d < view.rank(); ++d) last += (view.sizes[d] - 1) * view.strides[d];
+  const uintptr_t begin = reinterpret_cast<uintptr_t>(view.data);
+  return {begin, begin + (last + 1) * size_of(view.dtype)};
+}
+
 }  // namespace
 
 int64_t View::size() const {
@@ -53,6 +64,12 @@ bool View::may_overlap_itself() const {
     reach += (sizes[d] - 1) * strides[d];
   }
   return false;
+}
+
+bool View::may_overlap(const View& other) const {
+  if (data == nullptr || other.data == nullptr || size() == 0 || other.size() == 0) return false;
+  const Bytes ours = bytes_of(*this), theirs = bytes_of(other);
+  return ours.begin < theirs.end && theirs.begin < ours.end && device == other.device;
 }
 
 PerDim View::result_order() const { return dense() ? order_by_stride(*this) : row_major_order(rank()); }

@@ -48,6 +48,8 @@ struct View {
   bool dense() const;
   // False only if no two elements share an address.
   bool may_overlap_itself() const;
+  // False only if no address is in both.
+  bool may_overlap(const View& other) const;
   // The dimensions of the result, outermost first: this view's own order if it is dense, else row-major.
   PerDim result_order() const;
   PerDim result_strides() const;

@@ -85,6 +85,7 @@ void bind_job(py::module_& module) {
   property("rounding", [](const Job& j) { return name_of(j.options.rounding, kRoundings); });
   property("arithmetic", [](const Job& j) { return name_of(j.options.arithmetic, kArithmetics); });
   property("overflow", [](const Job& j) { return name_of(j.options.overflow, kOverflows); });
+  property("update", [](const Job& j) { return name_of(j.observation.observer.update, kUpdates); });
   property("quant_min", [](const Job& j) { return j.options.quant_min; });
   property("quant_max", [](const Job& j) { return j.options.quant_max; });
   property("divide", [](const Job& j) { return j.options.divide; });
@@ -129,6 +130,9 @@ void bind_planner(py::module_& module) {
   module.def("plan_quant", callable(plan::quant));
   module.def("plan_dequant", callable(plan::dequant));
   module.def("plan_fake_quant", callable(plan::fake_quant));
+  module.def("plan_gated_fake_quant", callable(plan::gated_fake_quant));
+  module.def("plan_observe", callable(plan::observe));
+  module.def("plan_observe_fake_quant", callable(plan::observe_fake_quant));
   module.def("plan_straight_through", callable(plan::straight_through));
   module.def("plan_lsq", callable(plan::lsq));
   module.def("plan_cast_deq", callable(plan::cast_deq));

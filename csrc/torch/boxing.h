@@ -105,15 +105,16 @@ template <auto kFunction>
 void boxed(StableIValue* stack, uint64_t, uint64_t) {
   boxing::box(stack, boxing::call(stack, kFunction));
 }
+template <auto kFunction>
+void boxed_void(StableIValue* stack, uint64_t, uint64_t) {
+  boxing::call(stack, kFunction);
+}
 
-// One function with an Out serves two schemas: op(...) -> Tensor, and _op_out(out, ...) -> ().
+// One function with an Out serves two schemas: op(...) -> Tensor by this, and _op_out(out, ...) by
+// boxed_void.
 template <auto kFunction>
 void boxed_allocating(StableIValue* stack, uint64_t, uint64_t) {
   boxing::box(stack, boxing::call_allocating(stack, kFunction));
-}
-template <auto kFunction>
-void boxed_out(StableIValue* stack, uint64_t, uint64_t) {
-  boxing::call(stack, kFunction);
 }
 
 }  // namespace qk

@@ -12,6 +12,7 @@ namespace qk {
 namespace {
 
 using Int = std::optional<int64_t>;
+using Float = std::optional<double>;
 using Ints = std::vector<int64_t>;
 using MaybeInts = std::optional<Ints>;
 using MaybeDType = std::optional<DType>;
@@ -31,9 +32,13 @@ class LaidOut {
   Tensor copy_;
 };
 
+Tensor mask_for(int64_t elements, const Tensor& x) {
+  const int64_t words[] = {ceil_div(elements, kMaskBits)}, strides[] = {1};
+  return x.empty(words, strides, DType::kInt32);
+}
+
 Tensor attach_mask(Job& job, const Tensor& x) {
-  const int64_t words[] = {ceil_div(job.size, kMaskBits)}, strides[] = {1};
-  Tensor mask = x.empty(words, strides, DType::kInt32);
+  Tensor mask = mask_for(job.size, x);
   job.streams.mask = static_cast<uint32_t*>(mask.mutable_data());
   return mask;
 }
@@ -130,16 +135,65 @@ Tensor dequant(const Out& out, const Tensor& x, const Tensor& scale, const Maybe
 
 // The result, and then the mask if there is room for it.
 template <size_t kOutputs>
-std::array<Tensor, kOutputs> fake_quant(const Tensor& x, const Tensor& scale, const MaybeTensor& zero_point,
-                                        const int64_t& quant_min, const int64_t& quant_max, const Int& axis,
-                                        const MaybeInts& block_size, const String& rounding,
-                                        const bool& divide) {
-  Job job = plan::fake_quant(x.view(), scale.view(), zero_point.optional_view(), quant_min, quant_max, axis,
-                             block_size, rounding, divide);
+std::array<Tensor, kOutputs> gated_fake_quant(const Tensor& x, const Tensor& scale,
+                                              const MaybeTensor& zero_point, const int64_t& quant_min,
+                                              const int64_t& quant_max, const Int& axis,
+                                              const MaybeInts& block_size, const String& rounding,
+                                              const bool& divide, const MaybeTensor& enabled,
+                                              const bool& relu) {
+  Job job = plan::gated_fake_quant(x.view(), scale.view(), zero_point.optional_view(), quant_min, quant_max,
+                                   axis, block_size, rounding, divide, enabled.optional_view(), relu);
   std::array<Tensor, kOutputs> outputs;
   if constexpr (kOutputs == 2) outputs[1] = attach_mask(job, x);
   outputs[0] = run("fake_quant", job, {}, x);
   return outputs;
+}
+
+std::array<Tensor, 1> fake_quant(const Tensor& x, const Tensor& scale, const MaybeTensor& zero_point,
+                                 const int64_t& quant_min, const int64_t& quant_max, const Int& axis,
+                                 const MaybeInts& block_size, const String& rounding, const bool& divide) {
+  return gated_fake_quant<1>(x, scale, zero_point, quant_min, quant_max, axis, block_size, rounding, divide,
+                             MaybeTensor(), false);
+}
+
+ObserverState state_of(const Tensor& min_val, const Tensor& max_val, const Tensor& scale,
+                       const Tensor& zero_point) {
+  const auto floats = [](const Tensor& tensor) { return static_cast<float*>(tensor.mutable_data()); };
+  return {floats(min_val), floats(max_val), floats(scale), static_cast<int32_t*>(zero_point.mutable_data())};
+}
+
+void observe(const Tensor& x, const Tensor& min_val, const Tensor& max_val, const Tensor& scale,
+             const Tensor& zero_point, const int64_t& quant_min, const int64_t& quant_max, const Int& axis,
+             const MaybeInts& block_size, const String& update, const double& averaging_constant,
+             const Int& symmetric_zero_point, const MaybeTensor& eps, const Float& range_min,
+             const Float& range_max, const MaybeTensor& enabled, const bool& relu) {
+  Job job =
+      plan::observe(x.view(), min_val.view(), max_val.view(), scale.view(), zero_point.view(), quant_min,
+                    quant_max, axis, block_size, update, averaging_constant, symmetric_zero_point,
+                    eps.optional_view(), range_min, range_max, enabled.optional_view(), relu);
+  job.observation.state = state_of(min_val, max_val, scale, zero_point);
+  const LaidOut input(x, x.view().result_strides());
+  job.streams.x = input.view().data;
+  launch(job, x.view().device, 0);
+}
+
+// The result, and the mask, which is empty unless it was asked for.
+std::array<Tensor, 2> observe_fake_quant(const Tensor& x, const Tensor& min_val, const Tensor& max_val,
+                                         const Tensor& scale, const Tensor& zero_point,
+                                         const int64_t& quant_min, const int64_t& quant_max, const Int& axis,
+                                         const MaybeInts& block_size, const String& update,
+                                         const double& averaging_constant, const Int& symmetric_zero_point,
+                                         const MaybeTensor& eps, const Float& range_min,
+                                         const Float& range_max, const MaybeTensor& enabled, const bool& relu,
+                                         const MaybeTensor& fake_quant_enabled, const bool& divide,
+                                         const bool& with_mask) {
+  Job job = plan::observe_fake_quant(
+      x.view(), min_val.view(), max_val.view(), scale.view(), zero_point.view(), quant_min, quant_max, axis,
+      block_size, update, averaging_constant, symmetric_zero_point, eps.optional_view(), range_min, range_max,
+      enabled.optional_view(), relu, fake_quant_enabled.optional_view(), divide, with_mask);
+  job.observation.state = state_of(min_val, max_val, scale, zero_point);
+  Tensor mask = with_mask ? attach_mask(job, x) : mask_for(0, x);
+  return {run("observe", job, {}, x), std::move(mask)};
 }
 
 // The memory for x's gradient. An incoming gradient with other strides is first copied into it, and the
@@ -164,7 +218,7 @@ Tensor straight_through(const Tensor& grad, const Tensor& mask, const Ints& stri
 std::array<Tensor, 3> lsq(const Tensor& grad, const Tensor& x, const Tensor& scale,
                           const MaybeTensor& zero_point, const int64_t& quant_min, const int64_t& quant_max,
                           const Int& axis, const MaybeInts& block_size, const String& rounding,
-                          const bool& divide) {
+                          const bool& divide, const MaybeTensor& enabled, const bool& relu) {
   // A sum lies where its parameter does, so the parameters must be dense.
   const auto make_dense = [](const Tensor& tensor) {
     return LaidOut(tensor, tensor.view().result_strides());
@@ -173,7 +227,7 @@ std::array<Tensor, 3> lsq(const Tensor& grad, const Tensor& x, const Tensor& sca
                 dense_zero_point = make_dense(zero_point ? zero_point : scale);
   const View* params[] = {&dense_scale.view(), zero_point ? &dense_zero_point.view() : nullptr};
   Job job = plan::lsq(grad.view(), x.view(), *params[0], params[1], quant_min, quant_max, axis, block_size,
-                      rounding, divide);
+                      rounding, divide, enabled.optional_view(), relu);
 
   const LaidOut input = make_dense(x);
   job.streams.x = input.view().data;
@@ -208,15 +262,17 @@ Tensor add_deq_relu(const Tensor& a, const Tensor& b, const double& scale) {
 }  // namespace
 
 void register_kernels(torch::stable::detail::StableLibrary& library) {
-  library.impl("requant", boxed_allocating<requant>).impl("_requant_out", boxed_out<requant>);
+  library.impl("requant", boxed_allocating<requant>).impl("_requant_out", boxed_void<requant>);
   library.impl("requant.scalar", boxed<requant_scalar>);
   library.impl("requant_fixed", boxed_allocating<requant_fixed>)
-      .impl("_requant_fixed_out", boxed_out<requant_fixed>);
-  library.impl("quant", boxed_allocating<quant>).impl("_quant_out", boxed_out<quant>);
-  library.impl("dequant", boxed_allocating<dequant>).impl("_dequant_out", boxed_out<dequant>);
-  library.impl("fake_quant", boxed<fake_quant<1>>).impl("_fake_quant_with_mask", boxed<fake_quant<2>>);
+      .impl("_requant_fixed_out", boxed_void<requant_fixed>);
+  library.impl("quant", boxed_allocating<quant>).impl("_quant_out", boxed_void<quant>);
+  library.impl("dequant", boxed_allocating<dequant>).impl("_dequant_out", boxed_void<dequant>);
+  library.impl("fake_quant", boxed<fake_quant>).impl("gated_fake_quant", boxed<gated_fake_quant<1>>);
+  library.impl("_fake_quant_with_mask", boxed<gated_fake_quant<2>>);
+  library.impl("observe", boxed_void<observe>).impl("_observe_fake_quant", boxed<observe_fake_quant>);
   library.impl("_straight_through", boxed<straight_through>).impl("_lsq", boxed<lsq>);
-  library.impl("cast_deq", boxed_allocating<cast_deq>).impl("_cast_deq_out", boxed_out<cast_deq>);
+  library.impl("cast_deq", boxed_allocating<cast_deq>).impl("_cast_deq_out", boxed_void<cast_deq>);
   library.impl("cast_half", boxed<cast_half>).impl("add_deq_relu", boxed<add_deq_relu>);
 }
 

@@ -40,9 +40,23 @@ STABLE_TORCH_LIBRARY(qk, library) {
 
   const std::string fake_quant = affine + "int quant_min=-128, int quant_max=127, " + granularity + division;
   define("fake_quant", fake_quant);
-  define("_fake_quant_with_mask", fake_quant, "(Tensor, Tensor)");
+  const std::string gate = ", Tensor? enabled=None, bool relu=False";
+  define("gated_fake_quant", fake_quant + gate);
+  define("_fake_quant_with_mask", fake_quant + gate, "(Tensor, Tensor)");
   define("_straight_through", "Tensor grad, Tensor mask, SymInt[] strides");
-  define("_lsq", "Tensor grad, " + fake_quant, "(Tensor, Tensor, Tensor)");
+  define("_lsq", "Tensor grad, " + fake_quant + gate, "(Tensor, Tensor, Tensor)");
+
+  const std::string state =
+      "Tensor x, Tensor(a!) min_val, Tensor(b!) max_val, Tensor(c!) scale, Tensor(d!) zero_point, "
+      "int quant_min=-128, int quant_max=127, ";
+  const std::string observer =
+      "int? axis=None, SymInt[]? block_size=None, str update=\"extremes\", float averaging_constant=0.01, "
+      "int? symmetric_zero_point=None, Tensor? eps=None, float? range_min=None, float? range_max=None" +
+      gate;
+  define("observe", state + "*, " + observer, "()");
+  define("_observe_fake_quant",
+         state + observer + ", Tensor? fake_quant_enabled=None, bool divide=False, bool with_mask=False",
+         "(Tensor, Tensor)");
 
   define_with_out("cast_deq", "Tensor x, int[] deq, *, bool? half_block=None");
   define("cast_half", "Tensor x, float scale");

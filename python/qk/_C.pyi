@@ -25,6 +25,7 @@ class Job:
     rounding: str
     arithmetic: str
     overflow: str  # "wrap", "raise", or "none" when clamping
+    update: str
     quant_min: int
     quant_max: int
     divide: bool

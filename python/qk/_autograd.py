@@ -7,6 +7,7 @@ ops. `torch.export` records the op above that key, so exported programs hold onl
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,9 +15,11 @@ from torch import Tensor
 from torch.autograd import Function, forward_ad
 
 from qk._native import LIBRARY
-from qk._plan import OPS_WITH_OUT
+from qk._plan import OBSERVING, OPS_WITH_OUT
 
 _fake_quant = torch.ops.qk.fake_quant.default
+_gated_fake_quant = torch.ops.qk.gated_fake_quant.default
+_observe = torch.ops.qk.observe.default
 _fake_quant_with_mask = torch.ops.qk._fake_quant_with_mask.default
 _straight_through = torch.ops.qk._straight_through.default
 _lsq = torch.ops.qk._lsq.default
@@ -67,9 +70,11 @@ class _Learned(Function):
         options: dict[str, Any],
     ) -> Any:
         ctx.save_for_backward(x, scale, zero_point)
+        if (enabled := options.get("enabled")) is not None:  # it may be toggled before the backward pass
+            options = {**options, "enabled": enabled.clone()}
         ctx.bounds, ctx.options = bounds, options
         with _below_autograd():
-            return _fake_quant(x, scale, zero_point, *bounds, **options)
+            return _gated_fake_quant(x, scale, zero_point, *bounds, **options)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
@@ -85,6 +90,7 @@ class _Learned(Function):
 
 
 def _fake_quant_autograd(
+    op: Any,
     x: Tensor,
     scale: Tensor,
     zero_point: Tensor | None = None,
@@ -102,7 +108,7 @@ def _fake_quant_autograd(
         if x.requires_grad:
             return _StraightThrough.apply(x, (scale, zero_point, quant_min, quant_max), options)
     with _below_autograd():
-        return _fake_quant(x, scale, zero_point, quant_min, quant_max, **options)
+        return op(x, scale, zero_point, quant_min, quant_max, **options)
 
 
 def _refuse_tangents(*tensors: Tensor | None) -> None:
@@ -110,13 +116,21 @@ def _refuse_tangents(*tensors: Tensor | None) -> None:
         raise RuntimeError("qk.fake_quant: forward-mode differentiation is not supported; use backward")
 
 
-LIBRARY.impl("fake_quant", _fake_quant_autograd, "Autograd")
+def _observe_in_place(*args: Any, **options: Any) -> None:
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        _observe(*args, **options)
+    torch.autograd.graph.increment_version(args[1:5])  # a kernel on the stable ABI cannot
+
+
+LIBRARY.impl("fake_quant", partial(_fake_quant_autograd, _fake_quant), "Autograd")
+LIBRARY.impl("gated_fake_quant", partial(_fake_quant_autograd, _gated_fake_quant), "Autograd")
+LIBRARY.impl("observe", _observe_in_place, "ADInplaceOrView")
 
 # Nothing differentiable comes out of these, so they skip autograd's fallback and its cost. dequant keeps it,
 # to warn anyone who expects a gradient for its scale.
 for _op in (
     *("requant", "requant.scalar", "requant_fixed", "quant", "cast_deq", "cast_half", "add_deq_relu"),
-    *("_fake_quant_with_mask", "_straight_through", "_lsq"),
+    *("_fake_quant_with_mask", "_straight_through", "_lsq", *OBSERVING),
     *(f"_{name}_out" for name in OPS_WITH_OUT),
 ):
     LIBRARY.impl(_op, torch.library.fallthrough_kernel, "Autograd")

@@ -85,10 +85,15 @@ def empty_results(op: str, a: dict[str, Any]) -> Any:
             return _like(a["x"], a["dtype"] or torch.int8)
         case "dequant":
             return _like(a["x"], a["dtype"] or torch.float32)
-        case "fake_quant":
+        case "fake_quant" | "gated_fake_quant":
             return _like(a["x"], a["x"].dtype)
         case "_fake_quant_with_mask":
             return _like(a["x"], a["x"].dtype), empty_mask(a["x"])
+        case "observe":
+            return None
+        case "_observe_fake_quant":
+            x = a["x"]
+            return _like(x, x.dtype), empty_mask(x) if a["with_mask"] else x.new_empty(0, dtype=torch.int32)
         case "_straight_through":
             return a["grad"].new_empty_strided(a["grad"].shape, a["strides"])
         case "_lsq":

@@ -19,7 +19,10 @@ PLANNERS = {
     "quant": "quant",
     "dequant": "dequant",
     "fake_quant": "fake_quant",
-    "_fake_quant_with_mask": "fake_quant",
+    "gated_fake_quant": "gated_fake_quant",
+    "_fake_quant_with_mask": "gated_fake_quant",
+    "observe": "observe",
+    "_observe_fake_quant": "observe_fake_quant",
     "_straight_through": "straight_through",
     "_lsq": "lsq",
     "cast_deq": "cast_deq",
@@ -30,11 +33,13 @@ PLANNERS = {
 # These have a twin, `_<op>_out`, which takes the tensor to write to as its first argument.
 OPS_WITH_OUT = ("requant", "requant_fixed", "quant", "dequant", "cast_deq")
 
+# These change their state, which is the four arguments after x.
+OBSERVING = ("observe", "_observe_fake_quant")
+
 _OFFSETS = ("input_zero_point", "output_zero_point", "bias")
 _PARAMETERS = {
     "requant": ("input_scale", "output_scale", *_OFFSETS),
     "requant_fixed": ("multiplier", "shift", *_OFFSETS),
-    **dict.fromkeys(("quant", "dequant", "fake_quant", "lsq"), ("scale", "zero_point")),
 }
 
 MASK_BITS = 32
@@ -99,7 +104,8 @@ class Call:
     @property
     def parameters(self) -> list[Tensor | None]:
         """The tensor parameters, in the order of the job's."""
-        return [self.arguments[name] for name in _PARAMETERS.get(PLANNERS[self.op], ())]
+        affine = ("scale", "zero_point") if "zero_point" in self.arguments else ()
+        return [self.arguments[name] for name in _PARAMETERS.get(self.op, affine)]
 
 
 def plan(op: str, arguments: dict[str, Any], describe: Callable[[Tensor], _C.View] = view) -> Call:

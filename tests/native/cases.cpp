@@ -189,7 +189,8 @@ void Case::plan_affine(Op op) {
     }
     if (op == Op::kDequant) return plan::dequant(x, scale, zero_point, {}, block_size, real);
     if (grad) {
-      return plan::lsq(*grad, x, scale, zero_point, ~highest, highest, {}, block_size, rounding, divide);
+      return plan::lsq(*grad, x, scale, zero_point, ~highest, highest, {}, block_size, rounding, divide,
+                       nullptr, false);
     }
     return plan::fake_quant(x, scale, zero_point, ~highest, highest, {}, block_size, rounding, divide);
   });

@@ -29,6 +29,11 @@ QK_INLINE void store_clamped(Byte* to, int32_t value, Byte lowest, Byte highest)
 QK_INLINE uint32_t to_bits(bool mask) { return mask; }
 
 template <class T>
+QK_INLINE T fold(T value, auto) {
+  return value;
+}
+
+template <class T>
 QK_INLINE T look_up(const T* table, const int32_t* indices) {
   return table[*indices];
 }

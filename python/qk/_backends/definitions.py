@@ -39,11 +39,18 @@ class Granularity:
                 param = param.index_select(d, torch.arange(x.shape[d], device=x.device) // block)
         return param
 
+    def is_on(self, flag: Tensor | None) -> Tensor:
+        return self.x.new_ones((), dtype=torch.bool) if flag is None else self(flag, torch.float64) != 0
+
+    def owners(self, param: Tensor) -> Tensor:
+        """For each element, which of the parameter's values it uses, counted in row-major order."""
+        return self(torch.arange(param.numel()).view(param.shape), torch.int64).expand(self.x.shape)
+
     def sum_to(self, terms: Tensor, param: Tensor | None) -> Tensor:
         """For each of the parameter's values, the sum of the terms of the elements that use it."""
         if param is None:
             return terms.new_zeros((), dtype=torch.float64)
-        owners = self(torch.arange(param.numel()).view(param.shape), torch.int64).expand(terms.shape)
+        owners = self.owners(param)
         sums = terms.new_zeros(param.numel(), dtype=torch.float64)
         return sums.index_put_((owners.flatten(),), terms.double().flatten(), accumulate=True).view(
             param.shape
@@ -147,6 +154,21 @@ def fake_quant(
     steps = torch.where(x.isnan(), t, (q - z).to(s.dtype))
     inside = round_float(t, rounding) == steps
     return FakeQuantized(y, inside, torch.where(inside, steps - t, steps), torch.where(inside, 0, -s))
+
+
+def gated_fake_quant(
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None,
+    each: Granularity,
+    options: tuple[int, int, str, bool],
+    enabled: Tensor | None,
+    relu: bool,
+) -> FakeQuantized:
+    passes = x > 0 if relu else torch.ones_like(x, dtype=torch.bool)
+    x = torch.where(x <= 0, 0, x) if relu else x
+    fake, on = fake_quant(x, scale, zero_point, each, *options), each.is_on(enabled)
+    return FakeQuantized(torch.where(on, fake.y, x), passes & (fake.inside | ~on), fake.dy_ds, fake.dy_dz)
 
 
 def quantize_multiplier(ratio: Tensor) -> tuple[Tensor, Tensor]:

@@ -76,8 +76,10 @@ def _allocating(run: Run, op: str, *args: Any, **kwargs: Any) -> Any:
             if call.arguments[name] is not None
         }
         _launch(run, plan(op, {**call.arguments, **dense}), Outputs(results[0], sums=sums))
+    elif isinstance(results, tuple):
+        _launch(run, call, Outputs(results[0], results[1] if results[1].numel() else None))
     else:
-        _launch(run, call, Outputs(results) if isinstance(results, Tensor) else Outputs(*results))
+        _launch(run, call, Outputs(results))
     return results
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from qk._backends import definitions
+from qk._backends import definitions, observer
 from qk._backends.definitions import Granularity
 from qk._backends.kernels import Outputs
-from qk._plan import MASK_BITS, Call
+from qk._plan import MASK_BITS, OBSERVING, Call
 
 _HALF_BLOCK = 16
 
@@ -50,6 +50,8 @@ def run(call: Call, outputs: Outputs) -> None:
     a, job, x, result = call.arguments, call.job, call.inputs[0], outputs.result
     each = Granularity(x, a.get("axis"), a.get("block_size"))
     rounding = (job.quant_min, job.quant_max, job.rounding, job.divide)
+    if call.op in OBSERVING:
+        observer.observe(each, job.update, a)
     match call.op:
         case "requant" | "requant_fixed":
             y, inside = _requant(call, each)
@@ -57,14 +59,17 @@ def run(call: Call, outputs: Outputs) -> None:
             y = definitions.quant(x, a["scale"], a["zero_point"], each, *rounding)
         case "dequant":
             y = definitions.dequant(x, a["scale"], a["zero_point"], each, a["dtype"] or torch.float32)
-        case "fake_quant" | "_fake_quant_with_mask" | "_lsq":
-            fake = definitions.fake_quant(x, a["scale"], a["zero_point"], each, *rounding)
+        case "fake_quant" | "gated_fake_quant" | "_fake_quant_with_mask" | "_lsq" | "_observe_fake_quant":
+            enabled = a.get("fake_quant_enabled", a.get("enabled"))
+            fake = definitions.gated_fake_quant(
+                x, a["scale"], a["zero_point"], each, rounding, enabled, a.get("relu", False)
+            )
             y, inside = fake.y, fake.inside
             if call.op == "_lsq":
                 y = torch.where(inside, a["grad"], 0)
-                terms = (a["grad"] * fake.dy_ds, torch.where(inside, 0, a["grad"] * fake.dy_dz))
+                terms = (a["grad"] * fake.dy_ds, torch.where(fake.dy_dz == 0, 0, a["grad"] * fake.dy_dz))
                 for sums, term, parameter in zip(outputs.sums, terms, call.parameters, strict=True):
-                    sums.copy_(each.sum_to(term, parameter))
+                    sums.copy_(each.sum_to(torch.where(each.is_on(enabled), term, 0), parameter))
         case "_straight_through":
             y = torch.where(_unpack(a["mask"], x), x, 0)
         case "cast_deq":

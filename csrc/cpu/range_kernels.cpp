@@ -1,0 +1,118 @@
+// An observer's inner loops. Like kernels.cpp, this is compiled once for each ISA, and all that it emits must
+// lie in that ISA's namespace.
+//
+// Taking a value in twice changes no range. So a stretch that is no multiple of the vector's length ends with
+// a vector that overlaps the one before.
+
+#include QK_ISA_HEADER
+
+#include "cpu/ranges.h"
+#include "cpu/streams.h"
+
+namespace qk::cpu::QK_ISA {
+namespace {
+
+using Floats = Vec<float>;
+
+// x as float32, kLanes elements at a time or singly.
+template <DType kDType>
+struct Input {
+  const void* data;
+
+  QK_INLINE Floats lanes(int64_t at) const {
+    if constexpr (kDType == DType::kFloat64) return convert<float>(load_input<double>(data, kDType, at));
+    return load_input<float>(data, kDType, at);
+  }
+  QK_INLINE float element(int64_t at) const { return read_parameter<float>(data, kDType, at); }
+};
+
+QK_INLINE void visit_input(const void* x, DType dtype, auto visit) {
+  if (dtype == DType::kFloat32) return visit(Input<DType::kFloat32>{x});
+  if (dtype == DType::kBFloat16) return visit(Input<DType::kBFloat16>{x});
+  if (dtype == DType::kFloat16) return visit(Input<DType::kFloat16>{x});
+  visit(Input<DType::kFloat64>{x});
+}
+
+// For a length of kLanes or more.
+QK_INLINE void for_each_vector(int64_t length, auto visit) {
+  for (int64_t at = 0; at < length - kLanes; at += kLanes) visit(at);
+  visit(length - kLanes);
+}
+
+QK_INLINE Range<float> range_of_run(auto x, int64_t begin, int64_t length) {
+  if (length < kLanes) {
+    auto range = Range<float>::empty();
+    for (int64_t i = 0; i < length; ++i) range.include(x.element(begin + i));
+    return range;
+  }
+  auto lanes = Range<Floats>::empty();
+  for_each_vector(length, [&](int64_t at) { lanes.include(x.lanes(begin + at)); });
+  return {fold(lanes.min, [](auto a, auto b) { return a < b ? a : b; }),
+          fold(lanes.max, [](auto a, auto b) { return a > b ? a : b; })};
+}
+
+QK_INLINE void merge_into(Range<float*> ranges, int64_t index, Range<float> range) {
+  range.merge({ranges.min[index], ranges.max[index]});
+  ranges.min[index] = range.min;
+  ranges.max[index] = range.max;
+}
+
+QK_FLATTEN void include_cells(const void* data, DType dtype, int64_t cells, int64_t run, Range<float*> ranges,
+                              int64_t stride) {
+  visit_input(data, dtype, [&](auto x) {
+    for (int64_t cell = 0; cell < cells; ++cell)
+      merge_into(ranges, cell * stride, range_of_run(x, cell * run, run));
+  });
+}
+
+QK_FLATTEN void include_columns(const void* data, DType dtype, int64_t rows, int64_t width,
+                                Range<float*> ranges) {
+  constexpr int64_t kRows = 8;  // few enough streams for the prefetchers to follow
+  visit_input(data, dtype, [&](auto x) {
+    if (width < kLanes) {
+      for (int64_t i = 0; i < rows * width; ++i) merge_into(ranges, i % width, range_of_run(x, i, 1));
+      return;
+    }
+    for (int64_t first = 0; first < rows; first += kRows) {
+      for_each_vector(width, [&](int64_t column) {
+        Range<Floats> lanes{load(ranges.min + column), load(ranges.max + column)};
+        for (int64_t row = first; row < qk::at_most(first + kRows, rows); ++row) {
+          lanes.include(x.lanes(row * width + column));
+        }
+        store(ranges.min + column, lanes.min);
+        store(ranges.max + column, lanes.max);
+      });
+    }
+  });
+}
+
+QK_FLATTEN void update(const Job& job, const ObserverState& state, Range<const float*> batch,
+                       int64_t groups) {
+  const Observer observer = job.observation.observer;
+  const Options options = job.options;
+  const float eps = job.observation.eps.value<float>();
+  const auto step = [&](int64_t group, auto get, auto put) {
+    const ObserverState s = state.from(group);
+    using F = decltype(get(s.scale));
+    const Observed<F, decltype(get(s.zero_point))> old{
+        {get(s.min), get(s.max)}, get(s.scale), get(s.zero_point)};
+    const auto next = observer(options, eps, old, Range<F>{get(batch.min + group), get(batch.max + group)});
+    put(s.min, next.range.min);
+    put(s.max, next.range.max);
+    put(s.scale, next.scale);
+    put(s.zero_point, next.zero_point);
+  };
+  int64_t group = 0;
+  for (; group + kLanes <= groups; group += kLanes) {
+    step(group, [](const auto* from) { return load(from); }, [](auto* to, auto lanes) { store(to, lanes); });
+  }
+  for (; group < groups; ++group) {
+    step(group, [](const auto* from) { return *from; }, [](auto* to, auto value) { *to = value; });
+  }
+}
+
+}  // namespace
+
+extern const RangeKernels kRangeKernels = {include_cells, include_columns, update};
+
+}  // namespace qk::cpu::QK_ISA
