@@ -30,7 +30,10 @@ def look_up(what: str, name: object, table: Mapping[str, _T]) -> _T:
         for key, value in table.items():
             if _plain(key) == _plain(name):
                 return value
-    raise ValueError(f"unknown {what} {name!r}{suggestion(name, table)}")
+    hint = suggestion(name, table)
+    if hint.endswith("?") and len(table) > 1:
+        hint += f" The choices are {', '.join(table)}"
+    raise ValueError(f"unknown {what} {name!r}{hint}")
 
 
 def _plain(name: str) -> str:

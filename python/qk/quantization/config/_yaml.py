@@ -133,7 +133,7 @@ def _entries(node: yaml.MappingNode) -> dict[str, tuple[yaml.Node, yaml.Node]]:
             first = own[key.value][0].start_mark.line + 1
             raise _Fault(key, f"duplicate key {key.value!r}, first given on line {first}")
         own[key.value] = key, value
-    if "<<" not in own:
+    if "<<" not in own or own["<<"][0].tag != _STANDARD + "merge":
         return own
 
     key, sources = own.pop("<<")

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import IO, Annotated, Any, ClassVar
+from typing import IO, Any, ClassVar
 
-from pydantic import Field, PlainValidator, field_validator
+from pydantic import Field, field_validator, model_validator
 from torch import nn
 
 from qk.quantization._names import Choice
@@ -136,9 +136,7 @@ class QuantizerConfig(Settings):
     global_config: ModuleQuantizerConfig | None = Field(default_factory=lambda: ModuleQuantizerConfig())
     module_type_configs: dict[str, ModuleQuantizerConfig | None] = {}
     module_name_configs: dict[str, ModuleQuantizerConfig | None] = {}
-    execution_mode: Annotated[ExecutionMode, PlainValidator(lambda name: ExecutionMode(name))] = (
-        ExecutionMode.GRAPH
-    )
+    execution_mode: ExecutionMode = ExecutionMode.GRAPH
     quantize_bias: bool = False
 
     @field_validator("module_type_configs", mode="before")
@@ -150,6 +148,11 @@ class QuantizerConfig(Settings):
     @classmethod
     def _read_names(cls, configs: Any) -> Any:
         return {} if configs is None else _read_keys(configs, _pattern)
+
+    @field_validator("execution_mode", mode="before")
+    @classmethod
+    def _read_execution_mode(cls, mode: Any) -> ExecutionMode:
+        return ExecutionMode(mode)
 
     def set_execution_mode(self, mode: str) -> QuantizerConfig:
         """Like the other setters, it changes this config and returns it."""
@@ -235,6 +238,14 @@ class QuantizerConfig(Settings):
 class _Document(Settings):
     quantization_config: QuantizerConfig
     quantization_spec: Any = None  # only a place to define anchors
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_nesting(cls, data: Any) -> Any:
+        for key in data if isinstance(data, Mapping) else ():
+            if key in QuantizerConfig.model_fields:
+                raise key_error(key, f"{key!r} belongs under quantization_config")
+        return data
 
 
 def type_name(selector: object) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from pydantic import TypeAdapter, field_validator, model_validator
+from pydantic import TypeAdapter, field_validator, model_serializer, model_validator
 
 from qk.quantization._names import look_up
 from qk.quantization._settings import Integer, Value, key_error
@@ -42,9 +42,10 @@ class QuantizationGranularity(Value):
         """Whether an activation's groups belong to one batch, and mean nothing for the next."""
         return False
 
+    @model_serializer
     def _to_dict(self) -> dict[str, Any]:
-        fields = self.model_dump(mode="json", exclude_none=True)
-        return {"type": self._TYPE, **fields}
+        fields = {name: list(value) if isinstance(value, tuple) else value for name, value in self}
+        return {"type": self._TYPE} | {name: value for name, value in fields.items() if value is not None}
 
     def __str__(self) -> str:
         fields = ", ".join(f"{name}={value}" for name, value in self if value is not None)
@@ -91,14 +92,14 @@ class PerBlockGranularity(QuantizationGranularity):
     axis: Integer | None = None
     block_size: int | tuple[int, ...]
 
-    @field_validator("block_size", mode="plain")
+    @field_validator("block_size", mode="before")
     @classmethod
     def _read_block_size(cls, value: Any) -> int | tuple[int, ...]:
         if isinstance(value, list | tuple):
             sizes = tuple(_INTEGER.validate_python(size) for size in value)
-            if sizes and all(size > 0 or size == -1 for size in sizes):
+            if sizes and all(size in _SIZES or size == -1 for size in sizes):
                 return sizes
-        elif (size := _INTEGER.validate_python(value)) > 0:
+        elif (size := _INTEGER.validate_python(value)) in _SIZES:
             return size
         raise ValueError(f"expected a positive size, or a list of positive sizes and -1, not {value!r}")
 
@@ -138,6 +139,7 @@ class PerTokenGranularity(QuantizationGranularity):
 
 
 _INTEGER: TypeAdapter[int] = TypeAdapter(Integer)
+_SIZES = range(1, 2**63)
 _TYPES = {kind._TYPE: kind for kind in QuantizationGranularity.__subclasses__()}
 
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import torch
-from pydantic import PlainValidator, field_validator
+from pydantic import SerializeAsAny, field_validator
 
 from qk.quantization._names import look_up
 from qk.quantization._settings import Value, as_number
@@ -53,23 +53,29 @@ class QuantizationSpec(Value):
     _UNSUPPORTED = {"qformulation": "zp", "scale_dtype": None}
 
     dtype: torch.dtype = torch.int8
-    qscheme: Annotated[QuantizationScheme, PlainValidator(lambda name: QuantizationScheme(name))] = (
-        QuantizationScheme.SYMMETRIC
-    )
-    granularity: Annotated[QuantizationGranularity, PlainValidator(_read_granularity)] = (
-        PerTensorGranularity()
-    )
+    qscheme: QuantizationScheme = QuantizationScheme.SYMMETRIC
+    granularity: SerializeAsAny[QuantizationGranularity] = PerTensorGranularity()
     float_range: tuple[float | None, float | None] = (None, None)
     qparam_calculator_cls: type[QParamsCalculatorBase] | Literal["default"] = "default"
     range_calculator_cls: type[RangeCalculatorBase] = MinMaxRangeCalculator
     fake_quantize_cls: type[FakeQuantizeImplBase] = FakeQuantizeImplBase
 
-    @field_validator("dtype", mode="plain")
+    @field_validator("dtype", mode="before")
     @classmethod
     def _read_dtype(cls, value: Any) -> torch.dtype:
         return look_up("dtype", _dtype_name(value), _DTYPES)
 
-    @field_validator("float_range", mode="plain")
+    @field_validator("qscheme", mode="before")
+    @classmethod
+    def _read_qscheme(cls, value: Any) -> QuantizationScheme:
+        return QuantizationScheme(value)
+
+    @field_validator("granularity", mode="before")
+    @classmethod
+    def _read_granularity(cls, value: Any) -> QuantizationGranularity:
+        return _read_granularity(value)
+
+    @field_validator("float_range", mode="before")
     @classmethod
     def _read_float_range(cls, value: Any) -> tuple[float | None, float | None]:
         if value is None:
@@ -81,7 +87,7 @@ class QuantizationSpec(Value):
             raise ValueError(f"the range [{low}, {high}] must hold 0, and more than 0")
         return low, high
 
-    @field_validator(*_PLUGINS, mode="plain")
+    @field_validator(*_PLUGINS, mode="before")
     @classmethod
     def _read_plugin(cls, value: Any, info: Any) -> Any:
         base = _PLUGINS[info.field_name]
