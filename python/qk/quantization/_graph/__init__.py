@@ -1,0 +1,1 @@
+"""Graph mode: our own pass over the graph that torch.export captures, and our own module built from it."""

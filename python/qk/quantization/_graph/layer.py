@@ -1,0 +1,108 @@
+"""A convolution or linear layer with a quantized weight, and the batch norm that is folded into it."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from qk.quantization._bias import round_bias
+from qk.quantization.spec import FakeQuantizeImplBase
+
+Kind = Literal["linear", "conv", "conv_transpose"]
+
+_CONVOLUTIONS = {
+    "conv": (torch.conv1d, torch.conv2d, torch.conv3d),
+    "conv_transpose": (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d),
+}
+
+
+class Norm(Protocol):
+    """What folding needs of a batch norm."""
+
+    weight: Tensor | None
+    bias: Tensor | None
+    running_mean: Tensor
+    running_var: Tensor
+    eps: float
+    training: bool
+
+    def __call__(self, x: Tensor) -> Tensor: ...
+
+
+class Layer(nn.Module):
+    """It holds no tensors: they are arguments, so they keep the names and the ties of the user's model."""
+
+    def __init__(self, name: str, kind: Kind, options: dict[str, Any]) -> None:
+        super().__init__()
+        self.name, self.kind, self.options = name, kind, options
+        self.frozen = False
+
+    def freeze_statistics(self, frozen: bool) -> None:
+        self.frozen = frozen
+
+    def forward(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        quantizer: FakeQuantizeImplBase,
+        norm: Norm | None = None,
+        input_quantizer: FakeQuantizeImplBase | None = None,
+    ) -> Tensor:
+        """Given the quantizer that `x` has been through, it rounds the bias as the integer model will."""
+        if norm is not None and norm.training and not self.frozen:
+            return norm(self.compute(x, self._quantize_as_folded(weight, quantizer, norm), bias))
+        weight, bias = self.fold(weight, bias, norm)
+        weight = quantizer(weight)
+        if input_quantizer is not None and bias is not None:
+            switches = input_quantizer.fake_quant_enabled, quantizer.fake_quant_enabled
+            bias = round_bias(bias, input_quantizer.scale, quantizer.scale, *switches)
+        return self.compute(x, weight, bias)
+
+    def compute(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if self.kind == "linear":
+            return nn.functional.linear(x, weight, bias)
+        return _CONVOLUTIONS[self.kind][weight.dim() - 3](x, weight, bias, **self.options)
+
+    def fold(self, weight: Tensor, bias: Tensor | None, norm: Norm | None) -> tuple[Tensor, Tensor | None]:
+        """The weight and bias of the one layer that equals this one and `norm` in eval mode."""
+        if norm is None:
+            return weight, bias
+        gain = _gain(norm)
+        shift = gain * (-norm.running_mean if bias is None else bias - norm.running_mean)
+        if norm.bias is not None:
+            shift = shift + norm.bias
+        return (weight * self._along_outputs(gain, weight)).to(weight.dtype), shift.to(weight.dtype)
+
+    def _quantize_as_folded(self, weight: Tensor, quantizer: FakeQuantizeImplBase, norm: Norm) -> Tensor:
+        """The weight with the rounding error of its folded form, for a batch norm that still runs after it.
+
+        Unfolding the weight, not the layer's output, costs no pass over the activations and saves none of
+        them. The gain only chooses the grid, so it is detached: gamma's gradient comes from the batch norm.
+        A channel without gain keeps its float weight, since with a zero one gamma would get no gradient.
+        """
+        with torch.no_grad():
+            gain = self._along_outputs(_gain(norm), weight).to(weight.dtype)
+            silent = gain == 0
+            divisor = gain + silent
+        return torch.where(silent, weight, quantizer(weight * gain) / divisor)
+
+    def _along_outputs(self, values: Tensor, weight: Tensor) -> Tensor:
+        """One value for each output channel, shaped to multiply the weight."""
+        kernel = [1] * (weight.dim() - 2)
+        if self.kind != "conv_transpose":
+            return values.reshape(-1, 1, *kernel)
+        # This weight is (inputs, outputs of one group, ...), with the groups along its first dimension.
+        groups = self.options["groups"]
+        by_group = values.reshape(groups, 1, -1).expand(-1, weight.shape[0] // groups, -1)
+        return by_group.reshape(weight.shape[0], -1, *kernel)
+
+    def extra_repr(self) -> str:
+        return ", ".join([self.kind, *(f"{name}={value}" for name, value in self.options.items())])
+
+
+def _gain(norm: Norm) -> Tensor:
+    deviation = torch.sqrt(norm.running_var + norm.eps)
+    return deviation.reciprocal() if norm.weight is None else norm.weight / deviation

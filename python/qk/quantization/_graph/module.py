@@ -1,0 +1,167 @@
+"""Modules that run a graph, and are otherwise ordinary."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from operator import attrgetter
+from types import MethodType
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, fx, nn
+
+from qk.quantization._graph.convention import Convention, define_forward
+from qk.quantization._graph.program import Program
+from qk.quantization.spec import FakeQuantizeImplBase
+
+ANCHOR = "_qk_anchor"
+LAYERS = "_qk_layers"
+QUANTIZERS = "_qk_quantizers"
+
+_Self = TypeVar("_Self", bound="Scope")
+
+
+class Scope(nn.Module):
+    """Stands where the user's model had a module, and holds what that held. Its code is in the graph."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # If the module's own train() did more than pass the mode on: for each mode, the exceptions by name.
+        self._qk_pinned: dict[bool, dict[str, bool]] = {}
+
+    def train(self: _Self, mode: bool = True) -> _Self:
+        super().train(mode)
+        for name, training in self._qk_pinned.get(mode, {}).items():
+            self.get_submodule(name).training = training
+        return self
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise RuntimeError("a part of a model prepared in graph mode cannot run alone: call the whole model")
+
+
+class SequenceScope(Scope):
+    """A Sequential or ModuleList, which can still be indexed."""
+
+    def __getitem__(self, index: int) -> nn.Module:
+        return list(self)[index]
+
+    def __iter__(self) -> Iterator[nn.Module]:
+        return (module for module in self._modules.values() if module is not None)
+
+    def __len__(self) -> int:
+        return len(self._modules)
+
+
+def fetch(root: nn.Module, path: Any) -> Any:
+    """What a get_attr or call_module node names."""
+    return attrgetter(path)(root)
+
+
+def attach(root: nn.Module, path: str, value: nn.Module | Tensor, persistent: bool = True) -> None:
+    """Puts a module, a parameter or a buffer at a dotted path, with scopes on the way where there are none."""
+    *parents, name = path.split(".")
+    for parent in parents:
+        if parent not in root._modules:
+            root.add_module(parent, Scope().train(root.training))
+        root = root.get_submodule(parent)
+    if isinstance(value, nn.Module | nn.Parameter):
+        setattr(root, name, value)
+    else:
+        root.register_buffer(name, value, persistent)
+
+
+class GraphModel(Scope):
+    """Runs a flat graph behind the signature of the user's forward."""
+
+    def __init__(self, convention: Convention, graph: fx.Graph) -> None:
+        super().__init__()
+        self._qk_convention = convention
+        self._qk_program = Program(graph)
+        # It follows `.to(device)`, and so tells the ops that create tensors where to put them.
+        self.register_buffer(ANCHOR, torch.empty(0), persistent=False)
+        self._bind_forward()
+
+    @property
+    def convention(self) -> Convention:
+        return self._qk_convention
+
+    def _bind_forward(self) -> None:
+        # Code of its own also keeps models from using up each other's recompilations in torch.compile.
+        forward = define_forward(self._qk_convention.parameters, "self._run({})")
+        self.forward = MethodType(forward, self)  # type: ignore[method-assign]
+
+    def _run(self, arguments: dict[str, Any]) -> Any:
+        inputs = self._qk_convention.flatten(arguments)
+        return self._qk_convention.unflatten(self._choose_program().run(self, *inputs))
+
+    def _choose_program(self) -> Program:
+        return self._qk_program
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "forward"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._bind_forward()
+
+    def _replicate_for_data_parallel(self) -> Any:
+        replica = super()._replicate_for_data_parallel()
+        replica.forward = MethodType(self.forward.__func__, replica)  # type: ignore[attr-defined]
+        return replica
+
+
+@dataclass(frozen=True)
+class Variants:
+    """The programs of a model, by the `training` flags of the modules on which the choice depends."""
+
+    watched: tuple[str, ...]
+    programs: list[tuple[list[bool], Program]]
+
+
+class LayerParameters(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    weight_quantizer: FakeQuantizeImplBase
+
+
+class PreparedGraph(GraphModel):
+    """A model with quantizers in it. The graph that it is built with is the deployed one, of eval mode."""
+
+    def __init__(self, convention: Convention, inference: fx.Graph, variants: Variants) -> None:
+        super().__init__(convention, inference)
+        self._qk_variants = variants
+
+    def _choose_program(self) -> Program:
+        watched = self._qk_variants.watched
+        flags = [self.get_submodule(name).training for name in watched]
+        for captured, program in self._qk_variants.programs:
+            if flags == captured:
+                return program
+        modes = [
+            f"{name or 'the model'} ({'train' if on else 'eval'})"
+            for name, on in zip(watched, flags, strict=True)
+        ]
+        raise RuntimeError(
+            f"the model's code depends on self.training, and was not captured in this mix of modes: "
+            f"{', '.join(modes)}. Set the modes before prepare(), or use execution_mode='eager'."
+        )
+
+    def inference_graph(self) -> fx.Graph:
+        """A fresh copy of the eval-mode graph, without what only training needs."""
+        return self._qk_program.graph()
+
+    @torch.no_grad()
+    def layer_parameters(self, node: fx.Node) -> LayerParameters:
+        """Of a node that calls a Layer: its float weight and bias, with batch norm folded into them."""
+        weight, bias, quantizer, norm = fx.node.map_arg(node.args[1:5], self._evaluate)
+        weight, bias = fetch(self, node.target).fold(weight, bias, norm)
+        return LayerParameters(weight.detach(), None if bias is None else bias.detach(), quantizer)
+
+    def _evaluate(self, node: fx.Node) -> Any:
+        """The value of a node that does not depend on the inputs."""
+        if node.op == "get_attr":
+            return fetch(self, node.target)
+        function = node.target if callable(node.target) else fetch(self, node.target)
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._evaluate)
+        return function(*args, **kwargs)

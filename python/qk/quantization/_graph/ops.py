@@ -1,0 +1,110 @@
+"""What placement knows of each ATen op. Ops go by name, which covers all their overloads."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from torch import fx
+from torch._ops import OpOverload
+
+
+def _in_each_rank(*stems: str) -> frozenset[str]:
+    return frozenset(f"{stem}{rank}d" for stem in stems for rank in (1, 2, 3))
+
+
+CONVOLUTIONS = _in_each_rank("conv")
+TRANSPOSED_CONVOLUTIONS = _in_each_rank("conv_transpose")
+WEIGHTED = CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS | {"linear"}
+
+ACTIVATIONS = (
+    *("relu", "relu6", "leaky_relu", "elu", "silu", "gelu"),
+    *("hardtanh", "hardswish", "hardsigmoid", "sigmoid", "tanh"),
+)
+
+# The identity in eval mode, which is the one that is deployed.
+DROPOUTS = frozenset({"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"})
+
+# Every value of the input is in the output, with at most zeros besides.
+REARRANGING = DROPOUTS | {
+    *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze", "ravel"),
+    *("permute", "transpose", "t", "numpy_T", "mT", "swapaxes", "swapdims", "movedim", "moveaxis"),
+    *("contiguous", "clone", "detach", "alias", "expand", "expand_as", "repeat", "tile", "flip", "roll"),
+    *("pixel_shuffle", "pixel_unshuffle", "channel_shuffle", "pad"),
+    *_in_each_rank("upsample_nearest", "_upsample_nearest_exact"),
+}
+
+MAX_POOLS = _in_each_rank("max_pool", "adaptive_max_pool") | {
+    f"{pool}_with_indices" for pool in _in_each_rank("max_pool")
+}
+
+# Every value of the output is in the input.
+SELECTING = MAX_POOLS | {
+    "amax",
+    "amin",
+    "slice",
+    "select",
+    "narrow",
+    "split",
+    "split_with_sizes",
+    "chunk",
+    "unbind",
+}
+
+# The output is within the input's range, but between the points of its grid.
+AVERAGING = _in_each_rank("avg_pool", "adaptive_avg_pool") | {
+    *("mean", "upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"),
+}
+
+CONCATENATING = frozenset({"cat", "concat", "concatenate", "stack", "hstack", "vstack"})
+
+# Other spellings of the same op, in ATen and in Python.
+_SYNONYMS = {
+    **{"truediv": "div", "true_divide": "div", "divide": "div", "floordiv": "floor_divide"},
+    **{"multiply": "mul", "subtract": "sub", "negative": "neg", "absolute": "abs", "clip": "clamp"},
+    **{"special_expit": "sigmoid", "mod": "remainder"},
+    **{f"i{name}": name for name in ("add", "sub", "mul", "pow", "matmul")},
+    "itruediv": "div",
+}
+
+
+def canonical(name: str) -> str:
+    """One name for an op's spellings, in place or not."""
+    name = name.removesuffix("_") if not name.endswith("__") else name.strip("_")
+    return _SYNONYMS.get(name, name)
+
+
+def name_of(node: fx.Node) -> str:
+    """The op that a node calls, or "" if it calls none."""
+    return canonical(node.target.overloadpacket.__name__) if isinstance(node.target, OpOverload) else ""
+
+
+def arguments_of(node: fx.Node) -> dict[str, Any]:
+    """An op's arguments by name, with the defaults filled in."""
+    assert isinstance(node.target, OpOverload)
+    return {
+        argument.name: node.args[i]
+        if i < len(node.args)
+        else node.kwargs.get(argument.name, argument.default_value)
+        for i, argument in enumerate(node.target._schema.arguments)
+    }
+
+
+def is_float(node: Any) -> bool:
+    """Whether it is a node whose value is one floating-point tensor."""
+    return isinstance(node, fx.Node) and "dtype" in node.meta and node.meta["dtype"].is_floating_point
+
+
+def range_source(node: fx.Node) -> fx.Node | None:
+    """The one tensor whose range this node keeps, if there is one."""
+    if not is_float(node):
+        return None
+    op = node.args[0] if node.target is operator.getitem else node
+    assert isinstance(op, fx.Node)
+    if name_of(op) not in REARRANGING | SELECTING | AVERAGING:
+        return None
+    arguments, source = arguments_of(op), op.args[0]
+    if arguments.get("value") or arguments.get("divisor_override"):
+        return None  # padding with another value than 0, or a sum in place of an average
+    assert isinstance(source, fx.Node)
+    return source if source.meta.get("dtype") == node.meta["dtype"] else None
