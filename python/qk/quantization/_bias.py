@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
+
+from qk.quantization.spec import FakeQuantizeImplBase, PerTensorGranularity
 
 
 def accumulator_scale(input_scale: Tensor, weight_scale: Tensor) -> Tensor:
@@ -26,3 +30,24 @@ def round_bias(bias: Tensor, input_scale: Tensor, weight_scale: Tensor, *enabled
     for flag in enabled:
         rounded = torch.where(flag.reshape(()) != 0, rounded, bias.detach())
     return rounded + (bias - bias.detach())
+
+
+def why_bias_is_float(
+    x: FakeQuantizeImplBase | None,
+    weight: FakeQuantizeImplBase | None,
+    weight_shape: Sequence[int],
+    channel_axis: int | None,
+    channels: int,
+) -> str | None:
+    """None if the layer's accumulator has one step for each output channel, so that `round_bias` applies."""
+    if x is None or weight is None:
+        return f"the layer's {'input' if x is None else 'weight'} is float"
+    if x.is_dynamic or weight.is_dynamic:
+        return "a dynamic scale changes with every input"
+    if not isinstance(x.spec.granularity, PerTensorGranularity):
+        return "the layer's input has more than one scale"
+    axis, block_size = weight.layout(len(weight_shape))
+    per_channel = axis is not None and axis == channel_axis and weight_shape[axis] == channels
+    if block_size is not None or not (axis is None or per_channel):
+        return "the weight's scales are not per tensor or per output channel"
+    return None

@@ -1,7 +1,6 @@
 """What an execution mode hands to the Quantizer: a model with quantizers in it, and where they are.
 
-Module names are those of the user's model, with "" for the model itself. Placing runs no observer and sets
-no flag: the Quantizer does that, alike for both modes.
+Module names are those of the user's model, with "" for the model itself.
 """
 
 from __future__ import annotations
@@ -46,3 +45,14 @@ class Placement:
     sites: list[Site] = field(default_factory=list)  # in the order in which they run
     norms: list[FoldedNorm] = field(default_factory=list)
     left_float: dict[str, str] = field(default_factory=dict)  # from a layer's name to the reason
+
+    def install(self) -> None:
+        """Makes any changes to the user's own model. It comes once nothing in `prepare` can fail."""
+
+
+def joined(*parts: str) -> str:
+    return ".".join(filter(None, parts))
+
+
+def is_within(name: str, ancestor: str) -> bool:
+    return not ancestor or f"{name}.".startswith(f"{ancestor}.")

@@ -1,0 +1,82 @@
+"""Hands each torch function that a module's forward calls to that module's handler."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+
+
+class Handler(Protocol):
+    def handle(
+        self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], counts: dict[str, int]
+    ) -> Any:
+        """Runs the function. `counts` is the handler's to use, and lasts for one call of the forward."""
+
+
+class _Interceptor(TorchFunctionMode):
+    def __init__(self, handler: Handler) -> None:
+        super().__init__()
+        self.visit: tuple[Handler, dict[str, int]] = (handler, {})
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        handler, counts = self.visit
+        return handler.handle(func, args, kwargs or {}, counts)
+
+
+class InterceptedForward:
+    """Stands in for one module's `forward`.
+
+    Hooks would not do: they miss a direct call of `forward`, and Ctrl-C skips the one that cleans up.
+    """
+
+    def __init__(self, module: nn.Module, handler: Handler) -> None:
+        self.module, self.handler = module, handler
+        self.replaced = vars(module).get("forward")
+
+    def install(self) -> None:
+        self.module.forward = self
+
+    def remove(self) -> None:
+        if self.replaced is None:
+            del self.module.forward
+        else:
+            self.module.forward = self.replaced
+
+    @property
+    def __wrapped__(self) -> Any:
+        """For `inspect.signature`, by which `torch.export` and Hugging Face match up arguments."""
+        return self.replaced or inspect.getattr_static(type(self.module), "forward").__get__(self.module)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # Nested modules share one mode, so that an op costs the same at any depth.
+        for mode in _get_current_function_mode_stack():
+            if isinstance(mode, _Interceptor):
+                outer, mode.visit = mode.visit, (self.handler, {})
+                try:
+                    return self._forward(args, kwargs)
+                finally:
+                    mode.visit = outer
+        with _Interceptor(self.handler):
+            return self._forward(args, kwargs)
+
+    def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.replaced is None:
+            return type(self.module).forward(self.module, *args, **kwargs)
+        return self.replaced(*args, **kwargs)
+
+
+def interceptable(model: nn.Module) -> dict[str, nn.Module]:
+    """By name, the modules that have a forward in Python."""
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if not isinstance(module, torch.jit.ScriptModule)
+        and (type(module).forward is not nn.Module.forward or "forward" in vars(module))
+    }

@@ -1,0 +1,136 @@
+"""A module's quantizers, applied to its ops as they run."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qk.quantization._bias import round_bias
+from qk.quantization._eager.caller import CHECKPOINTED, calling_line
+from qk.quantization._eager.ops import OPS, Op
+from qk.quantization.spec import FakeQuantizeImplBase
+
+
+@dataclass(eq=False)
+class Weight:
+    """A parameter or buffer under one of its names, with a quantizer for it."""
+
+    owner: nn.Module
+    attribute: str
+    quantizer: FakeQuantizeImplBase | None  # None once `finalize` has stored the weight as integers
+
+    def is_held_in(self, tensor: Tensor) -> bool:
+        return self.quantizer is not None and tensor is getattr(self.owner, self.attribute)
+
+    def quantize(self, tensor: Tensor, transposed: bool) -> Any:
+        if self.quantizer is None:
+            return tensor
+        return self.quantizer(tensor.t()).t() if transposed else self.quantizer(tensor)
+
+
+@dataclass(eq=False)
+class Call:
+    """The quantizers for one call of an op. Operands are known by their index."""
+
+    # The module's weights that its code may pick for an operand, as a mixture of experts does.
+    candidates: dict[int, list[Weight]] = field(default_factory=dict)
+    weights: dict[int, tuple[Weight, bool]] = field(default_factory=dict)  # and whether it comes transposed
+    inputs: dict[int, FakeQuantizeImplBase] = field(default_factory=dict)
+    output: FakeQuantizeImplBase | None = None
+    bias_steps: tuple[FakeQuantizeImplBase, FakeQuantizeImplBase] | None = (
+        None  # the input's and the weight's
+    )
+
+    def run(self, op: Op, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given = op.read(args, kwargs)
+        operands = [self._operand(index, x) if is_quantizable(x) else x for index, x in enumerate(given)]
+        if self.bias_steps is not None and op.bias is not None and operands[op.bias] is not None:
+            x, weight = self.bias_steps
+            operands[op.bias] = round_bias(
+                operands[op.bias], x.scale, weight.scale, x.fake_quant_enabled, weight.fake_quant_enabled
+            )
+        new_args, new_kwargs = op.write(operands, args, kwargs)
+        result = func(*new_args, **new_kwargs)
+        if isinstance(result, tuple):  # attention returns its weights too
+            return self._result(result[0]), *result[1:]
+        result = self._result(result)
+        target = kwargs.get("out") if op.target is None else given[op.target]
+        return result if target is None or target is result else target.copy_(result)
+
+    def every_weight(self) -> list[Weight]:
+        candidates = (weight for weights in self.candidates.values() for weight in weights)
+        return [*candidates, *(weight for weight, _ in self.weights.values())]
+
+    def _operand(self, index: int, x: Tensor) -> Any:
+        for weight in self.candidates.get(index, ()):
+            if weight.is_held_in(x):
+                return weight.quantize(x, transposed=False)
+        if index in self.weights:
+            weight, transposed = self.weights[index]
+            return weight.quantize(x, transposed)
+        return self.inputs[index](x) if index in self.inputs else x
+
+    def _result(self, y: Any) -> Any:
+        return self.output(y) if self.output is not None and is_quantizable(y) else y
+
+
+@dataclass(eq=False)
+class Scope:
+    name: str
+    is_layer: bool
+    quantizes_activations: bool
+    calls: dict[str, list[Call]] = field(default_factory=dict)  # by `identify`'s two results
+    candidates: dict[str, dict[int, list[Weight]]] = field(default_factory=dict)  # by the op's kind
+
+    def handle(
+        self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], counts: dict[str, int]
+    ) -> Any:
+        op = OPS.get(getattr(func, "__name__", ""))
+        idle = not (self.calls or self.quantizes_activations)
+        if op is None or idle or not any(map(is_quantizable, op.read(args, kwargs))):
+            return func(*args, **kwargs)
+        key, ordinal = identify(op, self.is_layer, counts)
+        if key.endswith(CHECKPOINTED):
+            _warn_of_float(self.name, key)
+            return func(*args, **kwargs)
+        if key in self.calls:
+            calls = self.calls[key]
+            call = calls[ordinal % len(calls)]  # a loop may go round more often than it did for the example
+        else:
+            call = Call(self.candidates.get(op.kind, {}))
+            if self.quantizes_activations:
+                _warn_of_float(self.name, key)
+        return call.run(op, func, args, kwargs)
+
+
+def is_quantizable(value: object) -> bool:
+    return (
+        isinstance(value, Tensor)
+        and value.is_floating_point()
+        and value.layout == torch.strided
+        and not value.is_nested
+    )
+
+
+def identify(op: Op, is_layer: bool, counts: dict[str, int]) -> tuple[str, int]:
+    """What this op and its place in the code are, and how often this forward has been there before."""
+    key = op.kind if is_layer else f"{op.kind} in {calling_line()}"
+    ordinal = counts.get(key, 0)
+    counts[key] = ordinal + 1
+    return key, ordinal
+
+
+# The compiler cannot put a warning in a graph, so this has it warn while it traces.
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _warn_of_float(module: str, key: str) -> bool:
+    if key.endswith(CHECKPOINTED):
+        cause = "the backward pass would repeat it without quantizers. Give checkpoint() a module instead"
+    else:
+        cause = "the example did not reach it, so its activations have no quantizers"
+    warnings.warn(f"{module or 'the model'}: the {key} stays float: {cause}", stacklevel=1)
+    return True
