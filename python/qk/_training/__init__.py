@@ -1,0 +1,17 @@
+"""What the drop-in modules and the Quantizer's share: running an observed step on a module's state."""
+
+from qk._training.module import FakeQuantModule
+from qk._training.state import unobserved_range
+from qk._training.step import State, Step, fake_quant, observe, qparams_of
+from qk._training.sync import sync_ranges
+
+__all__ = [
+    "FakeQuantModule",
+    "State",
+    "Step",
+    "fake_quant",
+    "observe",
+    "qparams_of",
+    "sync_ranges",
+    "unobserved_range",
+]

@@ -1,0 +1,246 @@
+"""The base of every fake-quant module: its flags, and which way a call runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _disable_current_modes
+
+from qk._buffers import ExactBuffers
+from qk._training import recompute
+from qk._training.ddp import keep_ranges_local
+from qk._training.onnx import quantize_dequantize
+from qk._training.state import FLAGS, QPARAMS, RANGE, prepare_to_load, refuse_shape, replace, size_range
+from qk._training.step import State, Step, fake_quant, observe, observe_and_fake_quant, qparams_of
+
+
+class _RealFlags:
+    """An exporter swaps a module's buffers for tensors without values, but does not look in here."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._flags = {name: module._buffers.get(name) for name in FLAGS}
+
+    def is_on(self, name: str) -> bool:
+        tracing = torch._C._get_tracing_state()
+        torch._C._set_tracing_state(None)
+        try:
+            with _disable_current_modes(), torch._C.DisableTorchFunction():
+                return bool(self._flags[name])
+        finally:
+            torch._C._set_tracing_state(tracing)
+
+
+class FakeQuantModule(ExactBuffers):
+    """Observes its input and fake-quantizes it, each if its flag is on.
+
+    A subclass gives `_step`, and puts the buffers `min_val` and `max_val` (and `eps`, if it has one) on
+    `_range_owner()`. To replace a stage, it overrides `_observe` or `_fake_quant` and clears `_fused`.
+    """
+
+    fake_quant_enabled: Tensor
+    observer_enabled: Tensor
+    scale: Tensor
+    zero_point: Tensor
+
+    _step: Step
+    _fused = True  # both stages are the kernels', so one call may run them
+    _dynamic = False  # each input gets qparams of its own, whatever the observer's flag, and nothing is kept
+
+    def __init__(self, flag_dtype: torch.dtype = torch.uint8, device: torch.device | None = None) -> None:
+        super().__init__()
+        for name in FLAGS:
+            self.register_buffer(name, torch.ones(1, dtype=flag_dtype, device=device))
+        self.register_buffer("scale", torch.ones(1, dtype=torch.float32, device=device))
+        self.register_buffer("zero_point", torch.zeros(1, dtype=torch.int32, device=device))
+        self._track_flags()
+
+    def enable_observer(self, enabled: bool = True) -> None:
+        self.observer_enabled.fill_(bool(enabled))
+
+    def disable_observer(self) -> None:
+        self.enable_observer(False)
+
+    def enable_fake_quant(self, enabled: bool = True) -> None:
+        self.fake_quant_enabled.fill_(bool(enabled))
+
+    def disable_fake_quant(self) -> None:
+        self.enable_fake_quant(False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (isinstance(x, Tensor) and x.is_floating_point()):
+            what = f"has dtype {x.dtype}" if isinstance(x, Tensor) else f"is of type {type(x).__name__}"
+            raise RuntimeError(f"{type(self).__name__}: x {what}, but must be a floating-point tensor")
+        step = self._step_for(x)
+        compiling = torch.compiler.is_compiling()
+        if torch.compiler.is_exporting() if compiling else torch._C._get_tracing_state():
+            return self._export(x, step)
+        if (state := self._state_for(x, step)) is None:
+            return x.relu() if step.relu else x
+        if compiling or not self._fused or recompute.may_be_checkpointed() or forward_ad._current_level >= 0:
+            return self._run_in_stages(x, step, state)
+        keep_ranges_local()
+        enabled: Any = self._buffers["fake_quant_enabled"]
+        return observe_and_fake_quant(x, step, state, enabled)
+
+    # What a subclass may override.
+
+    def _step_for(self, x: Tensor) -> Step:
+        """For options that depend on the input's rank."""
+        return self._step
+
+    def _range_owner(self) -> nn.Module | None:
+        """None if no range of ours is kept: the qparams are fixed, dynamic, or another observer's."""
+        return None if self._dynamic else self
+
+    def _observe(self, x: Tensor, step: Step, state: State) -> tuple[Tensor, Tensor]:
+        """Updates the state unless `state.enabled` is off, and returns the scale and zero point to use."""
+        if self._dynamic or self._range_owner() is not None:
+            observe(x, step, state)
+        return state.scale, state.zero_point
+
+    def _fake_quant(
+        self, x: Tensor, step: Step, scale: Tensor, zero_point: Tensor, enabled: Tensor
+    ) -> Tensor:
+        """The last three are this call's own copies, which may be saved for the backward pass."""
+        return fake_quant(x, step, scale, zero_point, enabled)
+
+    def _qparams_of(self, min_val: Tensor, max_val: Tensor) -> tuple[Tensor, Tensor]:
+        return qparams_of(min_val, max_val, self._step, getattr(self._range_owner(), "eps", None))
+
+    def _set_range(self, min_val: Tensor, max_val: Tensor) -> None:
+        """Takes a merged range. Qparams follow it, unless they were set by hand with the observer off."""
+        owner: Any = self._range_owner()
+        scale, zero_point = self._qparams_of(owner.min_val, owner.max_val)
+        derived = (self.scale == scale) & (self.zero_point == zero_point)
+        follow = (derived | (self.observer_enabled != 0)) & (min_val <= max_val)
+        for name, value in zip(QPARAMS, self._qparams_of(min_val, max_val), strict=True):
+            own = getattr(self, name)
+            own.copy_(torch.where(follow, value, own).view_as(own))
+        owner.min_val.copy_(min_val)
+        owner.max_val.copy_(max_val)
+
+    # The ways in which a call runs.
+
+    def _run_in_stages(self, x: Tensor, step: Step, state: State) -> Tensor:
+        """The same ops in a checkpoint's two passes, as selective checkpointing and compiled code require."""
+        if state.enabled is not None:
+            state = state._replace(enabled=recompute.unless_repeated(state.enabled))
+        scale, zero_point = self._observe(x.detach(), step, state)
+        return self._fake_quant(x, step, *recompute.as_at_first(scale, zero_point, self.fake_quant_enabled))
+
+    def _export(self, x: Tensor, step: Step) -> Tensor:
+        """With public ops only, since users keep what is exported."""
+        if not torch.compiler.is_dynamo_compiling() and torch.onnx.is_in_onnx_export():
+            return self._export_to_onnx(x, step)
+        owner: Any = self._range_owner()
+        if owner is not None and owner.min_val.numel() == 0:
+            raise RuntimeError(
+                f"{type(self).__name__} has not run, so its state has no shape yet. Run the model once "
+                "before exporting it"
+            )
+        if (state := self._state_for(x, step)) is None:
+            return x.relu() if step.relu else x
+        scale, zero_point = self._observe(x.detach(), step, state)
+        return self._fake_quant(x, step, scale.clone(), zero_point.clone(), self.fake_quant_enabled.clone())
+
+    def _export_to_onnx(self, x: Tensor, step: Step) -> Tensor:
+        name = type(self).__name__
+        if step.relu:
+            x = x.relu()
+        if not self._real_flags.is_on("fake_quant_enabled"):
+            return x
+        if self._dynamic:
+            raise RuntimeError(f"{name} finds a new range for each input, which qk cannot export to ONNX")
+        if self._real_flags.is_on("observer_enabled"):
+            raise RuntimeError(f"{name}'s observer is on, which ONNX cannot express. Call disable_observer()")
+        return quantize_dequantize(x, step, *self._frozen_qparams())
+
+    def _frozen_qparams(self) -> tuple[Tensor, Tensor]:
+        return self.scale, self.zero_point
+
+    # State.
+
+    def _state_for(self, x: Tensor, step: Step) -> State | None:
+        """Sized for x. None if x is empty and does not fit it, as then there is nothing to do."""
+        shape = step.groups(x)
+        if self._dynamic:
+            return State.unobserved(shape or (1,), x.device) if x.numel() else None
+        own: Any = self._buffers
+        if (owner := self._range_owner()) is None:
+            return State(
+                own["scale"], own["scale"], own["scale"], own["zero_point"], None, own["observer_enabled"]
+            )
+        ranges: Any = owner._buffers
+        if shape is not None and not (ranges["min_val"].shape == shape == own["scale"].shape):
+            if x.numel() == 0:
+                return None
+            self._size(shape, x)
+        return State(
+            ranges["min_val"],
+            ranges["max_val"],
+            own["scale"],
+            own["zero_point"],
+            ranges.get("eps"),
+            own["observer_enabled"],
+        )
+
+    def _size(self, shape: tuple[int, ...], x: Tensor) -> None:
+        owner: Any = self._range_owner()
+        for tensor, unsized in ((owner.min_val, 0), (self.scale, 1), (self.zero_point, 1)):
+            if tensor.numel() != unsized and tensor.shape != shape:
+                refuse_shape(self, tensor.shape, shape, x)
+        self._resize(shape)
+
+    def _resize(self, shape: tuple[int, ...]) -> None:
+        """Gives that shape to whatever has none yet."""
+        owner: Any = self._range_owner()
+        if owner is not None and owner.min_val.shape != shape:
+            size_range(owner, shape, self.observer_enabled.device)
+        with torch.inference_mode(False):
+            for name in QPARAMS:
+                if (value := getattr(self, name)).shape != shape:
+                    replace(self, name, value.detach().reshape(()).expand(shape).clone())
+
+    def _local_buffers(self) -> list[Tensor]:
+        """Those that each rank keeps for itself until `sync_ranges`."""
+        if (owner := self._range_owner()) is None:
+            return []
+        return [self.scale, self.zero_point, *(getattr(owner, name) for name in RANGE)]
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        places: dict[str, tuple[nn.Module, str]] = {
+            name: (self, prefix + name) for name in (*FLAGS, *QPARAMS)
+        }
+        if (owner := self._range_owner()) is not None:
+            path = next(
+                f"{name}." if name else "" for name, module in self.named_modules() if module is owner
+            )
+            names = (name for name in (*RANGE, "eps") if name in owner._buffers)
+            places.update({name: (owner, prefix + path + name) for name in names})
+        prepare_to_load(places, self._step, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        self._track_flags()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)
+        self._track_flags()
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A scale or zero point that is set by hand takes the dtype that the kernels keep it in."""
+        if name in QPARAMS and name in self._buffers and type(value) is Tensor:
+            if name == "zero_point" and value.is_floating_point():
+                value = value.round()
+            value = value.detach().to(getattr(self, name).dtype).contiguous()
+        super().__setattr__(name, value)
+        if name in FLAGS and not torch.compiler.is_compiling():
+            self._track_flags()
+
+    def _track_flags(self) -> None:
+        self._real_flags = _RealFlags(self)

@@ -1,0 +1,169 @@
+"""Activation checkpointing: a call that is run again must not observe again, and must round as it first did.
+
+Each checkpointed region gets a tape. The first pass writes each call's scale, zero point and flag on it, and
+a recomputation reads them back in order. torch offers no public way to tell which region is running, so:
+
+- A non-reentrant region is a frame, held in the closures of the saved-tensor hooks that both passes install.
+- A reentrant one is an autograd Function. Its context is on the Python stack in the first pass, and is the
+  current node in the second. That also covers other libraries' checkpoints, which are built the same way.
+
+Both steps are ops, so that compiled code takes them each time that it runs.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import warnings
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import FunctionCtx
+
+from qk._training.ddp import keep_ranges_local
+
+_top_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+_backward_pass = torch._C._current_graph_task_id  # -1 outside one
+_forward_ad_allowed = torch._C._is_fwd_grad_enabled  # not inside a Function's forward, nor in inference mode
+
+Snapshot = tuple[Tensor, Tensor, Tensor]
+
+
+def may_be_checkpointed() -> bool:
+    """A quick test, with no false negatives."""
+    return (
+        _top_hooks(True) is not None
+        or _backward_pass() != -1
+        or not (_forward_ad_allowed() or torch.is_inference_mode_enabled())
+    )
+
+
+class _Tape:
+    """One region's snapshots. Each module has its own list, as a compiler may reorder unrelated calls."""
+
+    def __init__(self) -> None:
+        self._written: dict[int, list[Snapshot]] = defaultdict(list)
+        self._unread: dict[int, Iterator[Snapshot]] = {}
+        self._reader: object = None
+
+    def write(self, module: int, snapshot: Snapshot) -> None:
+        self._written[module].append(snapshot)
+
+    def read(self, module: int, reader: object) -> Snapshot:
+        if reader != self._reader:  # a region is recomputed once for each backward pass
+            self._reader = reader
+            self._unread = {key: iter(snapshots) for key, snapshots in self._written.items()}
+        if (snapshot := next(self._unread.get(module, iter(())), None)) is None:
+            raise RuntimeError(
+                "qk: a checkpointed function called a fake-quant module that it did not call, or called less "
+                "often, in the forward pass. Or the module was moved or replaced before the backward pass"
+            )
+        return snapshot
+
+
+def _tape_of(region: Any) -> _Tape:
+    tape: _Tape = vars(region).setdefault("_qk_tape", _Tape())
+    return tape
+
+
+class _Regions(NamedTuple):
+    """The innermost recomputation, if any, and the regions inside it that are on their first pass."""
+
+    first_passes: list[Any]
+    repeated: Any = None
+    reader: object = None
+
+
+def _hooks_innermost_first() -> list[Any]:
+    """The pack hooks. torch shows only the top pair, so the stack is taken apart and put back."""
+    pairs = []
+    while (pair := _top_hooks(True)) is not None:
+        pairs.append(pair)
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+    for pair in reversed(pairs):
+        torch._C._autograd._push_saved_tensors_default_hooks(*pair)
+    return [inspect.unwrap(pack) for pack, _ in pairs]
+
+
+def _functions_in_forward() -> Iterator[FunctionCtx]:
+    frame: FrameType | None = None if _forward_ad_allowed() else sys._getframe()
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
+            context = frame.f_locals.get(code.co_varnames[0])
+            if isinstance(context, FunctionCtx):
+                yield context
+        frame = frame.f_back
+
+
+def _regions() -> _Regions:
+    first_passes: list[Any] = [*_functions_in_forward()]
+    for pack in _hooks_innermost_first():
+        if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
+            continue
+        cells = zip(pack.__code__.co_freevars, pack.__closure__, strict=True)
+        held = {name: cell.cell_contents for name, cell in cells}
+        if "target_frame_ref" in held:
+            return _Regions(first_passes, held["target_frame_ref"](), weakref.ref(pack))
+        if "frame" not in held:
+            raise RuntimeError(
+                f"qk cannot follow non-reentrant checkpoints in torch {torch.__version__}, and would observe "
+                "twice. Pass use_reentrant=True, or upgrade qk"
+            )
+        first_passes.append(held["frame"])
+    node = torch._C._current_autograd_node()
+    if hasattr(node, "_qk_tape"):
+        return _Regions(first_passes, node, _backward_pass())
+    return _Regions(first_passes)
+
+
+def _unless_repeated(observer_enabled: Tensor) -> Tensor:
+    """The observer's flag, but off in a recomputation."""
+    keep_ranges_local()  # the one place where compiled code can
+    if _regions().repeated is not None:
+        return torch.zeros_like(observer_enabled)
+    if _backward_pass() != -1:
+        warnings.warn(
+            "qk: a fake-quant module was called in a backward pass, but not by a checkpoint that qk can "
+            "follow. If this repeats an earlier call, its input is observed twice and may round differently",
+            stacklevel=2,
+        )
+    return observer_enabled.clone()
+
+
+def _as_at_first(scale: Tensor, zero_point: Tensor, enabled: Tensor) -> Snapshot:
+    """Copies of the arguments; in a recomputation, of those that the repeated call had."""
+    module = id(enabled)  # a tensor can name the module without making its compiled code differ from others'
+    snapshot, regions = (scale, zero_point, enabled), _regions()
+    if regions.repeated is not None:
+        snapshot = _tape_of(regions.repeated).read(module, regions.reader)
+    for region in regions.first_passes:
+        _tape_of(region).write(module, _copy(*snapshot))
+    return _copy(*snapshot)
+
+
+def _copy(scale: Tensor, zero_point: Tensor, enabled: Tensor) -> Snapshot:
+    return scale.clone(), zero_point.clone(), enabled.clone()
+
+
+_LIBRARY = torch.library.Library("qk", "FRAGMENT")
+for _schema, _kernel, _fake in (
+    ("_unless_repeated(Tensor observer_enabled) -> Tensor", _unless_repeated, torch.empty_like),
+    (
+        "_as_at_first(Tensor scale, Tensor zero_point, Tensor enabled) -> (Tensor, Tensor, Tensor)",
+        _as_at_first,
+        _copy,
+    ),
+):
+    _name = _LIBRARY.define(_schema)
+    _LIBRARY.impl(_name, _kernel, "CompositeExplicitAutograd")
+    _LIBRARY.impl(_name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"qk::{_name}", _fake, lib=_LIBRARY)
+
+unless_repeated = torch.ops.qk._unless_repeated.default
+as_at_first = torch.ops.qk._as_at_first.default

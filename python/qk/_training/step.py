@@ -1,0 +1,137 @@
+"""One step of fake quantization: observe a tensor, update the scale and zero point, round to them."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qk._autograd import _Masked
+
+_observe = torch.ops.qk.observe.default
+_gated_fake_quant = torch.ops.qk.gated_fake_quant.default
+_observe_fake_quant = torch.ops.qk._observe_fake_quant.default
+
+
+class Step(NamedTuple):
+    """The options of `torch.ops.qk.observe`, and fake_quant's `divide`."""
+
+    quant_min: int
+    quant_max: int
+    axis: int | None = None
+    block_size: tuple[int, ...] | None = None
+    update: str = "extremes"
+    averaging_constant: float = 0.01
+    symmetric_zero_point: int | None = None
+    range_min: float | None = None
+    range_max: float | None = None
+    relu: bool = False
+    divide: bool = False
+
+    def groups(self, x: Tensor) -> tuple[int, ...] | None:
+        """The shape of the state that x needs, or None for one element."""
+        if self.axis is not None:
+            if not -x.dim() <= self.axis < x.dim():
+                raise RuntimeError(f"qk: the channel axis is {self.axis}, but x has shape {list(x.shape)}")
+            return (x.shape[self.axis],)
+        if self.block_size is None:
+            return None
+        if len(self.block_size) != x.dim():
+            raise RuntimeError(f"qk: block_size is {list(self.block_size)}, but x has shape {list(x.shape)}")
+        sizes = zip(x.shape, self.block_size, strict=True)
+        return tuple(1 if block == -1 else (size + block - 1) // block for size, block in sizes)
+
+
+class State(NamedTuple):
+    """What a step updates in place, then the least scale and the observer's flag. None is 2^-23, and on."""
+
+    min_val: Tensor
+    max_val: Tensor
+    scale: Tensor
+    zero_point: Tensor
+    eps: Tensor | None = None
+    enabled: Tensor | None = None
+
+    @classmethod
+    def around(
+        cls, min_val: Tensor, max_val: Tensor, eps: Tensor | None = None, enabled: Tensor | None = None
+    ) -> State:
+        """That range, with a new scale of 1 and zero point of 0 for each group."""
+        zero_point = torch.zeros_like(min_val, dtype=torch.int32)
+        return cls(min_val, max_val, torch.ones_like(min_val), zero_point, eps, enabled)
+
+    @classmethod
+    def unobserved(cls, shape: tuple[int, ...], device: torch.device, eps: Tensor | None = None) -> State:
+        min_val = torch.full(shape, torch.inf, dtype=torch.float32, device=device)
+        return cls.around(min_val, -min_val, eps)
+
+
+def observe(x: Tensor, step: Step, state: State) -> None:
+    _observe(
+        x.detach(),
+        *state[:4],
+        step.quant_min,
+        step.quant_max,
+        axis=step.axis,
+        block_size=step.block_size,
+        update=step.update,
+        averaging_constant=step.averaging_constant,
+        symmetric_zero_point=step.symmetric_zero_point,
+        eps=state.eps,
+        range_min=step.range_min,
+        range_max=step.range_max,
+        enabled=state.enabled,
+        relu=step.relu,
+    )
+
+
+def fake_quant(x: Tensor, step: Step, scale: Tensor, zero_point: Tensor, enabled: Tensor | None) -> Tensor:
+    y: Tensor = _gated_fake_quant(
+        x,
+        scale,
+        zero_point,
+        step.quant_min,
+        step.quant_max,
+        axis=step.axis,
+        block_size=step.block_size,
+        divide=step.divide,
+        enabled=enabled,
+        relu=step.relu,
+    )
+    return y
+
+
+def qparams_of(
+    min_val: Tensor, max_val: Tensor, step: Step, eps: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The scale and zero point of a known range, in its shape. An unobserved group gets 1 and 0."""
+    state = State.unobserved((min_val.numel(),), min_val.device, eps)
+    per_column = Step(step.quant_min, step.quant_max, 1, symmetric_zero_point=step.symmetric_zero_point)
+    observe(torch.stack([min_val.flatten(), max_val.flatten()]), per_column, state)
+    return state.scale.view(min_val.shape), state.zero_point.view(min_val.shape)
+
+
+class _Fused(_Masked):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, arguments: tuple[Any, ...], _: None) -> Any:  # type: ignore[override]
+        y, mask = _observe_fake_quant(x, *arguments, True)
+        ctx.save_for_backward(mask)
+        ctx.strides = y.stride()
+        return y
+
+
+def observe_and_fake_quant(x: Tensor, step: Step, state: State, enabled: Tensor) -> Tensor:
+    """`observe` and then `fake_quant`, in one kernel. Not for tracing: the op is private."""
+    min_val, max_val, scale, zero_point, eps, observing = state
+    arguments = (
+        *(min_val, max_val, scale, zero_point, *step[:7], eps),
+        *(step.range_min, step.range_max, observing, step.relu, enabled, step.divide),
+    )
+    y: Tensor
+    if x.requires_grad and torch.is_grad_enabled():
+        y = _Fused.apply(x, arguments, None)
+    else:
+        y = _observe_fake_quant(x, *arguments, False)[0]
+    torch._C._increment_version((min_val, max_val, scale, zero_point))
+    return y
