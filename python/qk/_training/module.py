@@ -14,7 +14,16 @@ from qk._buffers import ExactBuffers
 from qk._training import recompute
 from qk._training.ddp import keep_ranges_local
 from qk._training.onnx import quantize_dequantize
-from qk._training.state import FLAGS, QPARAMS, RANGE, prepare_to_load, refuse_shape, replace, size_range
+from qk._training.state import (
+    FLAGS,
+    QPARAMS,
+    RANGE,
+    expect_floats,
+    prepare_to_load,
+    refuse_shape,
+    replace,
+    size_range,
+)
 from qk._training.step import State, Step, fake_quant, observe, observe_and_fake_quant, qparams_of
 
 
@@ -71,9 +80,7 @@ class FakeQuantModule(ExactBuffers):
         self.enable_fake_quant(False)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not (isinstance(x, Tensor) and x.is_floating_point()):
-            what = f"has dtype {x.dtype}" if isinstance(x, Tensor) else f"is of type {type(x).__name__}"
-            raise RuntimeError(f"{type(self).__name__}: x {what}, but must be a floating-point tensor")
+        expect_floats(self, x)
         step = self._step_for(x)
         compiling = torch.compiler.is_compiling()
         if torch.compiler.is_exporting() if compiling else torch._C._get_tracing_state():
@@ -111,17 +118,36 @@ class FakeQuantModule(ExactBuffers):
     def _qparams_of(self, min_val: Tensor, max_val: Tensor) -> tuple[Tensor, Tensor]:
         return qparams_of(min_val, max_val, self._step, getattr(self._range_owner(), "eps", None))
 
+    # Merging ranges.
+
     def _set_range(self, min_val: Tensor, max_val: Tensor) -> None:
-        """Takes a merged range. Qparams follow it, unless they were set by hand with the observer off."""
         owner: Any = self._range_owner()
-        scale, zero_point = self._qparams_of(owner.min_val, owner.max_val)
-        derived = (self.scale == scale) & (self.zero_point == zero_point)
-        follow = (derived | (self.observer_enabled != 0)) & (min_val <= max_val)
-        for name, value in zip(QPARAMS, self._qparams_of(min_val, max_val), strict=True):
-            own = getattr(self, name)
-            own.copy_(torch.where(follow, value, own).view_as(own))
+        following = self._follows_range()
         owner.min_val.copy_(min_val)
         owner.max_val.copy_(max_val)
+        self._refresh_qparams(following)
+
+    def _follows_range(self) -> Tensor:
+        """For each group: false if its qparams were set by hand or learned, with the observer off."""
+        owner: Any = self._range_owner()
+        scale, zero_point = self._qparams_of(owner.min_val, owner.max_val)
+        return (self.observer_enabled != 0) | ((self.scale == scale) & (self.zero_point == zero_point))
+
+    def _refresh_qparams(self, wanted: Tensor) -> None:
+        owner: Any = self._range_owner()
+        wanted = wanted & (owner.min_val <= owner.max_val)
+        for name, value in zip(QPARAMS, self._qparams_of(owner.min_val, owner.max_val), strict=True):
+            self._write_where(wanted, name, value)
+
+    def _write_where(self, wanted: Tensor, name: str, value: Tensor) -> None:
+        own = getattr(self, name)
+        own.copy_(torch.where(wanted, value, own).view_as(own))
+
+    def _local_buffers(self) -> list[Tensor]:
+        """Those that each rank keeps for itself until `sync_ranges`."""
+        if (owner := self._range_owner()) is None:
+            return []
+        return [self.scale, self.zero_point, *(getattr(owner, name) for name in RANGE)]
 
     # The ways in which a call runs.
 
@@ -169,21 +195,23 @@ class FakeQuantModule(ExactBuffers):
         shape = step.groups(x)
         if self._dynamic:
             return State.unobserved(shape or (1,), x.device) if x.numel() else None
-        own: Any = self._buffers
+        own: Any = self._buffers  # much faster than attributes
+        qparams: Any = own if "scale" in own else self._parameters
         if (owner := self._range_owner()) is None:
+            no_range: Any = None
             return State(
-                own["scale"], own["scale"], own["scale"], own["zero_point"], None, own["observer_enabled"]
+                no_range, no_range, qparams["scale"], qparams["zero_point"], None, own["observer_enabled"]
             )
         ranges: Any = owner._buffers
-        if shape is not None and not (ranges["min_val"].shape == shape == own["scale"].shape):
+        if shape is not None and not (ranges["min_val"].shape == shape == qparams["scale"].shape):
             if x.numel() == 0:
                 return None
             self._size(shape, x)
         return State(
             ranges["min_val"],
             ranges["max_val"],
-            own["scale"],
-            own["zero_point"],
+            qparams["scale"],
+            qparams["zero_point"],
             ranges.get("eps"),
             own["observer_enabled"],
         )
@@ -204,12 +232,6 @@ class FakeQuantModule(ExactBuffers):
             for name in QPARAMS:
                 if (value := getattr(self, name)).shape != shape:
                     replace(self, name, value.detach().reshape(()).expand(shape).clone())
-
-    def _local_buffers(self) -> list[Tensor]:
-        """Those that each rank keeps for itself until `sync_ranges`."""
-        if (owner := self._range_owner()) is None:
-            return []
-        return [self.scale, self.zero_point, *(getattr(owner, name) for name in RANGE)]
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any

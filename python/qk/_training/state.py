@@ -38,6 +38,12 @@ def size_range(owner: nn.Module, shape: tuple[int, ...], device: torch.device) -
         owner._buffers.update(unobserved_range(shape, device))
 
 
+def expect_floats(module: nn.Module, x: Tensor) -> None:
+    if not (isinstance(x, Tensor) and x.is_floating_point()):
+        what = f"has dtype {x.dtype}" if isinstance(x, Tensor) else f"is of type {type(x).__name__}"
+        raise RuntimeError(f"{type(module).__name__}: x {what}, but must be a floating-point tensor")
+
+
 def refuse_shape(module: nn.Module, sized: Sequence[int], needed: Sequence[int], x: Tensor) -> None:
     def groups(shape: Sequence[int]) -> str:
         return f"{shape[0]} channels" if len(shape) == 1 else f"groups of shape {list(shape)}"

@@ -1,0 +1,73 @@
+"""Moves a model that torch or torchao has prepared onto qk's kernels."""
+
+from __future__ import annotations
+
+import warnings
+from collections import defaultdict
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from qk._dropin.fake_quantize import FakeQuantize, FixedQParamsFakeQuantize, FusedMovingAvgObsFakeQuantize
+from qk._dropin.hosts import host_name, is_host_instance
+from qk._dropin.observers import is_min_max
+from qk._dropin.settings import check_simulable
+from qk._training import FakeQuantModule
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_NAMESAKES = {
+    cls.__name__: cls for cls in (FakeQuantize, FusedMovingAvgObsFakeQuantize, FixedQParamsFakeQuantize)
+}
+
+
+def accelerate(model: _Model) -> _Model:
+    """Turns each of torch's or torchao's fake-quant modules in `model` into qk's, and returns `model`.
+
+    Each stays the same object with a new class, so state, sharing, hooks and other references to it all hold.
+    A warning names any that is left as it was, with the reason.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"qk.accelerate: model is of type {type(model).__name__}, but must be an nn.Module")
+    left = defaultdict(list)
+    for name, module in model.named_modules():
+        if reason := _why_left(module):
+            left[reason].append(name or "the model itself")
+        elif is_host_instance(module, "FakeQuantizeBase"):
+            _convert(module)
+    if left:
+        lines = "".join(f"\n  {', '.join(names)}: {reason}" for reason, names in left.items())
+        warnings.warn(f"qk.accelerate left these fake-quant modules as they were:{lines}", stacklevel=2)
+    elif not any(isinstance(module, FakeQuantModule) for module in model.modules()):
+        warnings.warn(
+            "qk.accelerate found no fake-quant module. Prepare the model for QAT first", stacklevel=2
+        )
+    return model
+
+
+def _why_left(module: Any) -> str | None:
+    cls = type(module)
+    if isinstance(module, torch.jit.ScriptModule):
+        return "it is scripted" if "FakeQuantize" in module.original_name else None
+    if not is_host_instance(module, "FakeQuantizeBase"):
+        in_torchao = cls.__module__.startswith("torchao.") and cls.__name__.endswith("FakeQuantizer")
+        return "it belongs to torchao's quantize_ API, which qk does not cover" if in_torchao else None
+    if host_name(cls) not in _NAMESAKES:
+        if "LearnableFakeQuantize" in cls.__name__:
+            return "qk.LearnableFakeQuantize has other toggles and keys, so name it in the config instead"
+        return f"{cls.__name__} may have behaviour of its own, which qk's class would lose"
+    try:
+        check_simulable(module.activation_post_process)
+    except ValueError as error:
+        return str(error)
+    return None
+
+
+def _convert(module: Any) -> None:
+    module.__class__ = _NAMESAKES[type(module).__name__]
+    module._choose_stages()
+    module._track_flags()
+    # torch's modules follow .half(), and take whatever is assigned to them.
+    module.scale, module.zero_point = module.scale.float(), module.zero_point.int()
+    if is_min_max(observer := module.activation_post_process):
+        observer.float()

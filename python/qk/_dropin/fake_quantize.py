@@ -1,0 +1,149 @@
+"""torch.ao.quantization's fake-quant modules, on qk's kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from qk._dropin.constructor import WithArgs
+from qk._dropin.observers import (
+    MovingAverageMinMaxObserver,
+    calculate_qparams,
+    check_num_channels,
+    device_in,
+    is_min_max,
+)
+from qk._dropin.settings import PER_CHANNEL, SYMMETRIC, check_simulable, integer_range, is_custom, step_of
+from qk._training import FakeQuantModule, State, Step
+from qk._training.state import QPARAMS, replace
+
+
+class FakeQuantize(WithArgs, FakeQuantModule):
+    """`torch.ao.quantization.FakeQuantize`, with the same arguments, results and checkpoints.
+
+    Args:
+        observer: A class or constructor. qk's four min/max observers, and torch's, run in qk's kernels. Any
+            other runs as it is.
+        num_channels: Sizes per-channel state now, rather than at the first input.
+        observer_kwargs: For the observer, as are the other arguments.
+    """
+
+    _flag_dtype: ClassVar[torch.dtype] = torch.uint8
+
+    activation_post_process: Any
+
+    def __init__(
+        self,
+        observer: Callable[..., nn.Module] = MovingAverageMinMaxObserver,
+        quant_min: int | None = None,
+        quant_max: int | None = None,
+        is_dynamic: bool = False,
+        *,
+        num_channels: int | None = None,
+        **observer_kwargs: Any,
+    ) -> None:
+        super().__init__(self._flag_dtype, device_in(observer_kwargs.get("factory_kwargs")))
+        if isinstance(observer, nn.Module):
+            raise ValueError("observer is an instance, but must be a class, or a constructor from with_args")
+        if custom := is_custom(quant_min, quant_max):
+            observer_kwargs.update(quant_min=quant_min, quant_max=quant_max)
+        self.activation_post_process = observer(is_dynamic=is_dynamic, **observer_kwargs)
+        check_simulable(self.activation_post_process)
+        if custom:  # torch's observers leave it to the module to check these against the dtype
+            integer_range(self.activation_post_process.dtype, quant_min, quant_max, reduce_range=False)
+
+        for name in ("dtype", "qscheme", "quant_min", "quant_max"):
+            setattr(self, name, getattr(self.activation_post_process, name))
+        self.is_dynamic = getattr(self.activation_post_process, "is_dynamic", is_dynamic)
+        self.ch_axis = getattr(self.activation_post_process, "ch_axis", -1)
+        self.is_per_channel = self.qscheme in PER_CHANNEL
+        self._choose_stages()
+        if num_channels is not None:
+            check_num_channels(num_channels, self.is_per_channel)
+            self._resize((num_channels,))
+        elif self._min_max and self.is_per_channel and self.activation_post_process.min_val.numel():
+            self._resize(self.activation_post_process.min_val.shape)
+
+    def calculate_qparams(self) -> tuple[Tensor, Tensor]:
+        """The scale and zero point of the observer's range, which conversion uses."""
+        observer = self.activation_post_process
+        return calculate_qparams(observer) if self._min_max else observer.calculate_qparams()
+
+    def extra_repr(self) -> str:
+        names = (
+            "fake_quant_enabled",
+            "observer_enabled",
+            "quant_min",
+            "quant_max",
+            "dtype",
+            "qscheme",
+            "ch_axis",
+        )
+        return ", ".join(f"{name}={getattr(self, name)}" for name in (*names, *QPARAMS))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        replaces_observer = name == "activation_post_process" and name in self._modules
+        if replaces_observer:
+            check_simulable(value)
+        super().__setattr__(name, value)
+        if replaces_observer:
+            self._choose_stages()
+
+    def _choose_stages(self) -> None:
+        self._min_max = self._fused = is_min_max(self.activation_post_process)
+
+    @property
+    def _step(self) -> Step:  # type: ignore[override]
+        observer: Any = self._modules["activation_post_process"]
+        if self._min_max:
+            return step_of(observer)
+        return Step(observer.quant_min, observer.quant_max, self.ch_axis if self.is_per_channel else None)
+
+    def _range_owner(self) -> nn.Module | None:
+        return self._modules["activation_post_process"] if self._min_max else None
+
+    def _observe(self, x: Tensor, step: Step, state: State) -> tuple[Tensor, Tensor]:
+        if self._min_max:
+            return super()._observe(x, step, state)
+        if self._real_flags.is_on("observer_enabled") if torch.compiler.is_exporting() else state.enabled:
+            self.activation_post_process(x)
+            for name, value in zip(QPARAMS, self.calculate_qparams(), strict=True):
+                self._store(name, value.detach())
+        return self.scale, self.zero_point
+
+    @torch.no_grad()
+    def _store(self, name: str, value: Tensor) -> None:
+        own = getattr(self, name)
+        if own.shape != value.shape:
+            with torch.inference_mode(False):
+                replace(self, name, own.detach().new_empty(value.shape))
+        getattr(self, name).copy_(value)
+
+
+class FusedMovingAvgObsFakeQuantize(FakeQuantize):
+    """`FakeQuantize` with the defaults and checkpoints of torch's fused module, but not its formula."""
+
+    _flag_dtype = torch.int64
+
+    def __init__(
+        self,
+        observer: Callable[..., nn.Module] = MovingAverageMinMaxObserver,
+        quant_min: int = 0,
+        quant_max: int = 255,
+        **observer_kwargs: Any,
+    ) -> None:
+        super().__init__(observer, quant_min, quant_max, **observer_kwargs)
+        self.is_symmetric_quant = self.qscheme in SYMMETRIC
+
+
+class FixedQParamsFakeQuantize(FakeQuantize):
+    """What `accelerate` makes of the hosts' module of this name, which follows a sigmoid or tanh."""
+
+    def calculate_qparams(self) -> tuple[Tensor, Tensor]:
+        return self.scale, self.zero_point
+
+    def _observe(self, x: Tensor, step: Step, state: State) -> tuple[Tensor, Tensor]:
+        return state.scale, state.zero_point

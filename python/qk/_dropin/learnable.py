@@ -1,0 +1,139 @@
+"""Learned step size quantization (LSQ)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from qk._dropin.fake_quantize import FakeQuantize
+from qk._dropin.observers import MovingAverageMinMaxObserver
+from qk._dropin.settings import SYMMETRIC, symmetric_zero_point
+from qk._training import State, Step
+from qk._training.state import QPARAMS
+
+_EPS = torch.finfo(torch.float32).eps
+
+
+class LearnableFakeQuantize(FakeQuantize):
+    """A `FakeQuantize` whose scale and zero point are float32 parameters.
+
+    While the observer is on, it sets them. From `disable_observer()` on, the optimizer does. A symmetric zero
+    point is never trained.
+
+    Args:
+        use_grad_scaling: Scale their gradients by `1 / sqrt(elements per group * quant_max)`, as LSQ does.
+
+    The other arguments are `FakeQuantize`'s.
+    """
+
+    def __init__(
+        self,
+        observer: Callable[..., nn.Module] = MovingAverageMinMaxObserver,
+        quant_min: int | None = None,
+        quant_max: int | None = None,
+        *,
+        use_grad_scaling: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(observer, quant_min, quant_max, **kwargs)
+        self.use_grad_scaling = use_grad_scaling
+        self._shards: dict[str, Any] = {}
+        symmetric = self.qscheme in SYMMETRIC
+        zero_point = symmetric_zero_point(self.activation_post_process) if symmetric else 0
+        self.zero_point = nn.Parameter(torch.full_like(self.scale, zero_point), requires_grad=not symmetric)
+        self.scale = nn.Parameter(self.scale)
+
+    @torch.no_grad()
+    def enable_observer(self, enabled: bool = True) -> None:
+        if not enabled and self._min_max and self.activation_post_process.min_val.numel():
+            # Learning starts from the range itself, whatever the optimizer has done since the last batch.
+            self._refresh_qparams(self.observer_enabled != 0)
+        super().enable_observer(enabled)
+
+    def calculate_qparams(self) -> tuple[Tensor, Tensor]:
+        """The scale and zero point that the forward pass rounds with, which conversion uses."""
+        scale, zero_point = self._usable(*(_whole(getattr(self, name)) for name in QPARAMS))
+        return scale, zero_point.round().long()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # FSDP swaps each parameter between its shard and a whole copy that it later throws away.
+        if name in QPARAMS and hasattr(value, "placements"):
+            self._shards[name] = value
+        super().__setattr__(name, value)
+
+    def _choose_stages(self) -> None:
+        super()._choose_stages()
+        self._fused = False
+
+    def _usable(self, scale: Tensor, zero_point: Tensor) -> tuple[Tensor, Tensor]:
+        """An optimizer's step may leave the scale negative, or the zero point out of range."""
+        eps = getattr(self.activation_post_process, "eps", _EPS)
+        return scale.detach().float().clamp(min=eps), zero_point.detach().float().clamp(*self._step[:2])
+
+    def _observe(self, x: Tensor, step: Step, state: State) -> tuple[Tensor, Tensor]:
+        scale, zero_point = state.scale, state.zero_point
+        if self._min_max:
+            observed = State.around(state.min_val, state.max_val, state.eps, state.enabled)
+            observed.scale.zero_()  # so it tells which groups the kernel has set
+            super()._observe(x, step, observed)
+            scale = torch.where(observed.scale > 0, observed.scale, scale.detach())
+            zero_point = torch.where(observed.scale > 0, observed.zero_point, zero_point.detach())
+        else:
+            scale, zero_point = super()._observe(x, step, state)
+        scale, zero_point = self._usable(scale, zero_point)
+        if not torch.compiler.is_exporting():
+            with torch.no_grad():
+                self.scale.copy_(scale)
+                self.zero_point.copy_(zero_point)
+        return scale, zero_point
+
+    def _fake_quant(
+        self, x: Tensor, step: Step, scale: Tensor, zero_point: Tensor, enabled: Tensor
+    ) -> Tensor:
+        factor = (
+            (max(x.numel() // scale.numel(), 1) * max(step.quant_max, 1)) ** -0.5
+            if self.use_grad_scaling
+            else 1
+        )
+        # Each sum has the value of this call's copy, and the gradient of the parameter.
+        scale = scale + factor * (self.scale - self.scale.detach()).float()
+        zero_point = zero_point + factor * (self.zero_point - self.zero_point.detach()).float()
+        return super()._fake_quant(x, step, scale, zero_point, enabled)
+
+    def _frozen_qparams(self) -> tuple[Tensor, Tensor]:
+        return self.calculate_qparams()
+
+    def _size(self, shape: tuple[int, ...], x: Tensor) -> None:
+        wrapped = self._shards or DistributedDataParallel._active_ddp_module is not None
+        if wrapped and self.scale.numel() == 1 and shape != (1,):
+            raise RuntimeError(
+                "LearnableFakeQuantize's parameters have no channel count yet, and cannot get one inside "
+                "DDP or FSDP. Pass num_channels=, or run the model once before wrapping it"
+            )
+        super()._size(shape, x)
+
+    def _follows_range(self) -> Tensor:
+        return self.observer_enabled != 0 if self._shards else super()._follows_range()
+
+    def _write_where(self, wanted: Tensor, name: str, value: Tensor) -> None:
+        if not hasattr(getattr(self, name), "placements"):
+            super()._write_where(wanted, name, value)
+        if (shard := self._shards.get(name)) is not None:
+            value = value.to(shard.dtype).view_as(wanted)
+            shard.copy_(torch.where(_sharded_like(shard, wanted), _sharded_like(shard, value), shard))
+
+
+def _whole(tensor: Any) -> Tensor:
+    whole: Tensor = tensor.full_tensor() if hasattr(tensor, "placements") else tensor
+    return whole
+
+
+def _sharded_like(shard: Any, whole: Tensor) -> Tensor:
+    """This rank's part of `whole`, with no communication."""
+    from torch.distributed.tensor import distribute_tensor  # slow to import
+
+    return distribute_tensor(whole, shard.device_mesh, shard.placements, src_data_rank=None)
