@@ -100,7 +100,7 @@ def test_paths_and_open_files(tmp_path):
     with path.open(encoding="utf-8") as text, path.open("rb") as binary:
         for source in (path, str(path), text, binary, io.StringIO(CLEAN)):
             assert QuantizerConfig.from_yaml(source) == EXPECTED
-    with pytest.raises(ValueError, match="wrap YAML text in io.StringIO"):
+    with pytest.raises(ValueError, match=r"wrap YAML text in io\.StringIO"):
         QuantizerConfig.from_yaml(CLEAN)
     with pytest.raises(FileNotFoundError):
         QuantizerConfig.from_yaml(tmp_path / "absent.yaml")
@@ -128,6 +128,8 @@ FAULTS = {
     "tab": (edited("    head", "\thead"), "16: found a tab"),
     "tab after spaces": (edited("      disable", "   \tdisable"), "11: found a tab"),
     "bare star": (edited("0: {", "*: {"), '8: .*needs quotes, as in "\\*"'),
+    "no-break space": (edited("mode: eager", "mode:\xa0eager"), "4: found a no-break space"),
+    "code fence": (f"```yaml\n{CLEAN}```", "1: .*cannot start any token: '```yaml'"),
     "indentation": (edited("  quantize_bias", " quantize_bias"), "5: "),
     "unknown alias": (edited("*w4", "*w8"), r"14: \*w8 needs a complete &w8"),
     "cycle": (edited("int4,", "*w4,"), r"2: \*w4 needs a complete &w4"),
@@ -181,7 +183,7 @@ def test_a_file_runs_and_imports_nothing(load, tmp_path, monkeypatch):
         f"!!python/object/apply:os.mkdir ['{tmp_path}/made']",
         "!!python/name:named_by_a_file.Layer",
     ):
-        with pytest.raises(ValueError, match="16: the tag !!python/.* is not allowed"):
+        with pytest.raises(ValueError, match=r"16: the tag !!python/.* is not allowed"):
             load(edited("head: null", f"head: {value}"))
     with pytest.raises(ValueError, match="unknown QParamsCalculatorBase"):
         load(edited("dtype: int8", "qparam_calculator_cls: named_by_a_file.Layer"))

@@ -8,6 +8,7 @@ modules called `on` or `1.10` keep their names.
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -124,7 +125,7 @@ def _data(node: yaml.Node) -> Any:
 
 
 def _entries(node: yaml.MappingNode) -> dict[str, tuple[yaml.Node, yaml.Node]]:
-    """The nodes of each key and its value. Merged entries come first, so that the mapping's own match last."""
+    """The nodes of each key and its value. Merged ones come first, so a mapping's own match last."""
     own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
     for key, value in node.value:
         if not isinstance(key, yaml.ScalarNode):
@@ -146,18 +147,23 @@ def _entries(node: yaml.MappingNode) -> dict[str, tuple[yaml.Node, yaml.Node]]:
 
 
 def _explain_syntax(error: yaml.MarkedYAMLError, content: bytes) -> str:
+    """The line's number and the problem, in plainer words than the parser's where the cause is a usual one."""
     assert error.problem_mark is not None
-    line = error.problem_mark.line
-    problem = error.problem
-    if error.context and error.context_mark:
-        problem = f"{error.context} on line {error.context_mark.line + 1}, {problem}"
-    text = b"".join(content.splitlines()[line : line + 1])
-    if not isinstance(error, _Fault):
-        if b"\t" in text:
-            problem = "found a tab, but YAML is indented with spaces"
-        elif b"*:" in text or b"* :" in text:
-            problem = f'{problem}; a key with * in it needs quotes, as in "*"'
-    return f"{line + 1}: {problem}"
+    number = error.problem_mark.line + 1
+    if isinstance(error, _Fault):
+        return f"{number}: {error.problem}"
+
+    lines = [line.decode(errors="replace") for line in content.splitlines()[:number]]
+    line = lines[-1] if lines else ""
+    if "\t" in line:
+        return f"{number}: found a tab, but YAML is indented with spaces"
+    if re.search(r"\* ?:", line):
+        return f'{number}: a key that starts with * needs quotes, as in "*"'
+    for earlier, text in enumerate(lines, 1):  # the parser may stumble only some lines later
+        if "\N{NO-BREAK SPACE}" in text.partition("#")[0]:
+            return f"{earlier}: found a no-break space, where YAML needs a plain one"
+    context = f"{error.context} on line {error.context_mark.line + 1}, " if error.context_mark else ""
+    return f"{number}: {context}{error.problem}: {line.strip()!r:.60}"
 
 
 def _locate(root: yaml.Node, error: ErrorDetails) -> tuple[int, str, str]:

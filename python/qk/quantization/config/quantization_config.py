@@ -25,6 +25,7 @@ from qk.quantization.spec import (
 
 _ALL = "*"
 
+_Indexed = dict[int | str, QuantizationSpec | None]
 _Selector = str | type[nn.Module]
 
 
@@ -74,9 +75,11 @@ class ModuleQuantizerConfig(Settings):
     )
     presets: ClassVar[_ModulePresets] = _ModulePresets()
 
-    op_input_spec: dict[int | str, QuantizationSpec | None] = {_ALL: default_activation_quantization_spec()}
-    op_output_spec: dict[int | str, QuantizationSpec | None] = {_ALL: default_activation_quantization_spec()}
-    op_state_spec: dict[str, QuantizationSpec | None] = {"weight": default_weight_quantization_spec()}
+    op_input_spec: _Indexed = Field(default={_ALL: default_activation_quantization_spec()})
+    op_output_spec: _Indexed = Field(default={_ALL: default_activation_quantization_spec()})
+    op_state_spec: dict[str, QuantizationSpec | None] = Field(
+        default={"weight": default_weight_quantization_spec()}
+    )
     qat_schedule: QATSchedule | None = None
 
     @field_validator("op_input_spec", "op_output_spec", mode="before")
@@ -134,8 +137,8 @@ class QuantizerConfig(Settings):
     presets: ClassVar[_Presets] = _Presets()
 
     global_config: ModuleQuantizerConfig | None = Field(default_factory=lambda: ModuleQuantizerConfig())
-    module_type_configs: dict[str, ModuleQuantizerConfig | None] = {}
-    module_name_configs: dict[str, ModuleQuantizerConfig | None] = {}
+    module_type_configs: dict[str, ModuleQuantizerConfig | None] = Field(default={})
+    module_name_configs: dict[str, ModuleQuantizerConfig | None] = Field(default={})
     execution_mode: ExecutionMode = ExecutionMode.GRAPH
     quantize_bias: bool = False
 

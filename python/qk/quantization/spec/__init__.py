@@ -13,6 +13,9 @@ from qk.quantization.spec.qparams_calculator import (
     GlobalMinMaxQParamsCalculator,
     MovingAverageQParamsCalculator,
     QParamsCalculatorBase,
+    RunningRangeMixin,
+    StatefulQParamsCalculatorBase,
+    StatelessQParamsCalculatorBase,
     StaticQParamsCalculator,
 )
 from qk.quantization.spec.qscheme import QuantizationScheme
@@ -38,6 +41,9 @@ __all__ = [
     "QuantizationScheme",
     "QuantizationSpec",
     "RangeCalculatorBase",
+    "RunningRangeMixin",
+    "StatefulQParamsCalculatorBase",
+    "StatelessQParamsCalculatorBase",
     "StaticQParamsCalculator",
     "default_activation_quantization_spec",
     "default_weight_quantization_spec",

@@ -2,7 +2,17 @@
 
 from __future__ import annotations
 
-from qk.quantization.spec.fake_quantize import FakeQuantizeImplBase
+import warnings
+
+from qk.quantization.spec.fake_quantize import FakeQuantizeImplBase, _Role
+from qk.quantization.spec.granularity import PerTensorGranularity
+from qk.quantization.spec.qparams_calculator import (
+    DynamicQParamsCalculator,
+    MovingAverageQParamsCalculator,
+    QParamsCalculatorBase,
+    StatelessQParamsCalculatorBase,
+    StaticQParamsCalculator,
+)
 from qk.quantization.spec.spec import QuantizationSpec
 
 
@@ -16,4 +26,60 @@ def make_quantizer(
     fixed: tuple[float, int] | None = None,
     name: str = "",
 ) -> FakeQuantizeImplBase:
-    raise NotImplementedError
+    """The module for one tensor.
+
+    Args:
+        channel_axis: The op's output channels, for a per-channel spec with no axis.
+        reduction_axis: The dimension that the op sums over, for a per-block spec with no axis.
+        relu: Apply a ReLU first, in the same pass.
+        fixed: A scale and zero point for the whole tensor, in place of observing it.
+        name: For error messages.
+    """
+    try:
+        granularity = (
+            PerTensorGranularity() if fixed else spec.granularity._placed(channel_axis, reduction_axis)
+        )
+        spec = spec.model_copy(
+            update={"granularity": granularity, "qparam_calculator_cls": _calculator(spec, is_weight, fixed)}
+        )
+    except ValueError as error:
+        raise ValueError(f"cannot quantize {name!r}: {error}" if name else str(error)) from None
+
+    extras = spec._extra_fields()
+    shared = {
+        field: getattr(spec, field)
+        for field in ("dtype", "granularity", "target_dtype", "quant_min", "quant_max")
+    }
+    ranges = spec.range_calculator_cls(
+        granularity=granularity, quantization_target="weight" if is_weight else "activation", **extras
+    )
+    calculator = spec.qparam_calculator_cls(  # type: ignore[operator]
+        **shared, qscheme=spec.qscheme, range_calculator=ranges, float_range=spec.float_range, **extras
+    )
+    role = _Role(spec, name, is_weight, relu, fixed)
+    quantizer = spec.fake_quantize_cls(
+        **shared, qparams_calculator=calculator, n_bits=spec.n_bits, _role=role, **extras
+    )
+    if unused := ranges._unclaimed & calculator._unclaimed & quantizer._unclaimed:
+        warnings.warn(
+            f"no plug-in's constructor takes {type(spec).__name__}'s {sorted(unused)}", stacklevel=2
+        )
+    return quantizer
+
+
+def _calculator(spec: QuantizationSpec, is_weight: bool, fixed: object) -> type[QParamsCalculatorBase]:
+    if fixed:
+        return StaticQParamsCalculator
+    varies = not is_weight and spec.granularity._splits_batch()
+    chosen = spec.qparam_calculator_cls
+    if isinstance(chosen, str):
+        if varies:
+            return DynamicQParamsCalculator
+        return StaticQParamsCalculator if is_weight else MovingAverageQParamsCalculator
+    if varies and not issubclass(chosen, StatelessQParamsCalculatorBase):
+        raise ValueError(
+            f"{chosen.__name__} keeps a scale from one batch for the next, but with {spec.granularity} the "
+            'groups of an activation belong to one batch. Use qparam_calculator_cls="dynamic", or a subclass '
+            "of StatelessQParamsCalculatorBase"
+        )
+    return chosen

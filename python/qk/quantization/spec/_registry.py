@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeVar
 
 from qk.quantization._names import look_up
@@ -63,6 +63,28 @@ class Registry:
             raise ValueError(f"expected a subclass of {cls.__name__}, not {plugin!r}")
 
 
-def overrides(plugin: object, base: type, *methods: str) -> bool:
-    """Whether the plug-in replaces any of these methods of `base`."""
-    return any(getattr(type(plugin), name) is not getattr(base, name) for name in methods)
+class Stage(Registry):
+    """One of the three replaceable parts of a quantizer."""
+
+    _NOT_CALLED: ClassVar[
+        Mapping[str, str]
+    ]  # methods that a plug-in may define by mistake, and the right ones
+    _unclaimed: set[str]  # keyword arguments that no constructor took
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for wrong, right in cls._NOT_CALLED.items():
+            if wrong in vars(cls) and right not in vars(cls):
+                raise TypeError(f"{cls.__name__} defines {wrong}, which qk never calls; define {right}")
+
+
+def replaces(stage: Stage, method: str) -> bool:
+    """Whether any class outside qk defines the method, so that a kernel cannot stand in for it."""
+    return any(method in vars(base) and not base.__module__.startswith("qk.") for base in type(stage).mro())
+
+
+def returned_pair(result: Any, method: str) -> tuple[Any, Any]:
+    """A third item is allowed and unused, as calculators written for coreai-opt return one."""
+    if not isinstance(result, tuple | list) or len(result) not in (2, 3):
+        raise RuntimeError(f"{method} must return a pair of tensors, not a {type(result).__name__}")
+    return result[0], result[1]

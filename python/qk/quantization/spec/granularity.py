@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 from pydantic import TypeAdapter, field_validator, model_serializer, model_validator
@@ -17,26 +17,24 @@ class Layout(NamedTuple):
     axis: int | None = None
     block_size: tuple[int, ...] | None = None
 
-    def groups(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """The shape of the scales for a tensor of this shape."""
-        if self.block_size is not None:
-            sizes = zip(shape, self.block_size, strict=True)
-            return tuple(1 if block == -1 else (size + block - 1) // block for size, block in sizes)
-        return (1,) if self.axis is None else (shape[self.axis],)
-
 
 class QuantizationGranularity(Value):
     """The base of the four granularities."""
 
     _TYPE: ClassVar[str]
-    _UNSUPPORTED = {"axis": None}
+    _IN_BLOCKS: ClassVar[bool] = False
+    _UNSUPPORTED: ClassVar = {"axis": None}
 
     def _placed(self, channel_axis: int | None, reduction_axis: int | None) -> QuantizationGranularity:
         """With an omitted axis filled in from the op's."""
         return self
 
+    def _misfit(self, rank: int) -> str | None:
+        """Why a tensor with this many dimensions cannot be split so, if it cannot."""
+        return None
+
     def _layout(self, rank: int, is_weight: bool) -> Layout:
-        raise NotImplementedError
+        return Layout()
 
     def _splits_batch(self) -> bool:
         """Whether an activation's groups belong to one batch, and mean nothing for the next."""
@@ -57,23 +55,23 @@ class PerTensorGranularity(QuantizationGranularity):
 
     _TYPE = "per_tensor"
 
-    def _layout(self, rank: int, is_weight: bool) -> Layout:
-        return Layout()
-
 
 class PerChannelGranularity(QuantizationGranularity):
     """One scale for each index along `axis`, which defaults to the op's output channels."""
 
     _TYPE = "per_channel"
-    _UNSUPPORTED = {}
+    _UNSUPPORTED: ClassVar = {}
 
     axis: Integer | None = None
 
     def _placed(self, channel_axis: int | None, reduction_axis: int | None) -> QuantizationGranularity:
         return _with_axis(self, channel_axis) if self.axis is None else self
 
+    def _misfit(self, rank: int) -> str | None:
+        return _axis_misfit(self.axis, rank)
+
     def _layout(self, rank: int, is_weight: bool) -> Layout:
-        return Layout(axis=_dimension(self.axis, rank))
+        return Layout(axis=(self.axis or 0) % rank)
 
 
 class PerBlockGranularity(QuantizationGranularity):
@@ -87,7 +85,8 @@ class PerBlockGranularity(QuantizationGranularity):
     """
 
     _TYPE = "per_block"
-    _UNSUPPORTED = {}
+    _IN_BLOCKS = True
+    _UNSUPPORTED: ClassVar = {}
 
     axis: Integer | None = None
     block_size: int | tuple[int, ...]
@@ -113,13 +112,17 @@ class PerBlockGranularity(QuantizationGranularity):
         omitted = self.axis is None and isinstance(self.block_size, int)
         return _with_axis(self, reduction_axis) if omitted else self
 
+    def _misfit(self, rank: int) -> str | None:
+        if isinstance(self.block_size, int):
+            return _axis_misfit(self.axis, rank)
+        fits = len(self.block_size) == rank
+        return None if fits else f"block_size is {self.block_size}, but the tensor has {rank} dimensions"
+
     def _layout(self, rank: int, is_weight: bool) -> Layout:
         if isinstance(self.block_size, tuple):
-            if len(self.block_size) != rank:
-                raise ValueError(f"block_size is {self.block_size}, but the tensor has {rank} dimensions")
             return Layout(block_size=self.block_size)
         sizes = [-1 if is_weight and dim >= 2 else 1 for dim in range(rank)]
-        sizes[_dimension(self.axis, rank)] = self.block_size
+        sizes[self.axis or 0] = self.block_size
         return Layout(block_size=tuple(sizes))
 
     def _splits_batch(self) -> bool:
@@ -130,6 +133,7 @@ class PerTokenGranularity(QuantizationGranularity):
     """One scale for each vector along the last dimension."""
 
     _TYPE = "per_token"
+    _IN_BLOCKS = True
 
     def _layout(self, rank: int, is_weight: bool) -> Layout:
         return Layout(block_size=(1,) * (rank - 1) + (-1,)) if rank else Layout()
@@ -163,7 +167,6 @@ def _with_axis(granularity: QuantizationGranularity, axis: int | None) -> Quanti
     return granularity.model_copy(update={"axis": axis})
 
 
-def _dimension(axis: int | None, rank: int) -> int:
-    if axis is None or not -rank <= axis < rank:
-        raise ValueError(f"axis is {axis}, but the tensor has {rank} dimensions")
-    return axis % rank
+def _axis_misfit(axis: int | None, rank: int) -> str | None:
+    fits = axis is not None and -rank <= axis < rank
+    return None if fits else f"axis is {axis}, but the tensor has {rank} dimensions"

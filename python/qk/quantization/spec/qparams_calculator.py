@@ -1,33 +1,158 @@
-"""The second stage of a quantizer: from ranges to a scale and zero point."""
+"""The second stage of a quantizer: from a tensor's range to a scale and zero point.
+
+The built-in calculators only choose the kernel's options. Their methods are there for plug-ins to build on.
+"""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from qk.quantization.spec._registry import Registry
+from qk._training import Step, qparams_of
+from qk.quantization.spec._groups import per_group, updated_range
+from qk.quantization.spec._registry import Stage, returned_pair
+from qk.quantization.spec.granularity import PerChannelGranularity, QuantizationGranularity
+from qk.quantization.spec.qscheme import QuantizationScheme
+from qk.quantization.spec.range_calculator import RangeCalculatorBase
 
 
-class QParamsCalculatorBase(Registry, nn.Module):
+class QParamsCalculatorBase(Stage, nn.Module, ABC):
+    """Computes qparams from each tensor that is observed. A plug-in overrides `compute_qparams`.
+
+    The arguments are the spec's, and become attributes.
+    """
+
     REGISTRY: ClassVar[dict[str, Any]] = {}
+    _NOT_CALLED: ClassVar = {"forward": "compute_qparams"}
+    _UPDATE: ClassVar[str] = "latest"
+
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        qscheme: QuantizationScheme,
+        granularity: QuantizationGranularity,
+        target_dtype: torch.dtype,
+        quant_min: int,
+        quant_max: int,
+        range_calculator: RangeCalculatorBase,
+        float_range: Sequence[float | None],
+        **kwargs: Any,
+    ) -> None:
+        super().__init__()
+        self.dtype, self.qscheme, self.granularity, self.target_dtype = (
+            dtype,
+            qscheme,
+            granularity,
+            target_dtype,
+        )
+        self.quant_min, self.quant_max, self.float_range = quant_min, quant_max, float_range
+        self.range_calculator = range_calculator
+        self._unclaimed = set(kwargs)
+        midpoint = (quant_min + quant_max + 1) // 2
+        self._step = Step(
+            quant_min,
+            quant_max,
+            axis=granularity.axis if isinstance(granularity, PerChannelGranularity) else None,
+            block_size=() if granularity._IN_BLOCKS else None,  # the sizes depend on a tensor's rank
+            update=self._UPDATE,
+            symmetric_zero_point=None if qscheme == QuantizationScheme.ASYMMETRIC else midpoint,
+            range_min=float_range[0],
+            range_max=float_range[1],
+            divide=True,
+        )
+
+    def compute_qparams(self, tensor: Tensor, min_val: Tensor, max_val: Tensor) -> tuple[Tensor, Tensor]:
+        """The scale and zero point for this range, by the spec's scheme.
+
+        The range holds 0, has the spec's `float_range` applied, and keeps the tensor's dimensions.
+        """
+        return qparams_of(
+            *(end.contiguous() for end in torch.broadcast_tensors(min_val, max_val)), self._step
+        )
+
+
+class StatelessQParamsCalculatorBase(QParamsCalculatorBase):
+    """Computes qparams for every tensor, whatever the observer's flag, and keeps none."""
+
+
+StatefulQParamsCalculatorBase = QParamsCalculatorBase
+
+
+class RunningRangeMixin(ABC):
+    """Keeps a range across batches. List it before `QParamsCalculatorBase`, and give `update_running_range`."""
+
+    running_min: Tensor
+    running_max: Tensor
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        order = cls.mro()
+        if QParamsCalculatorBase in order[: order.index(RunningRangeMixin)]:
+            raise TypeError(f"{cls.__name__} must list RunningRangeMixin before QParamsCalculatorBase")
+
+    @abstractmethod
+    def update_running_range(self, min_val: Tensor, max_val: Tensor) -> tuple[Tensor, Tensor]:
+        """The new range, from this batch's and `running_min` and `running_max`. The first batch skips it."""
+
+    def compute_qparams(self, tensor: Tensor, min_val: Tensor, max_val: Tensor) -> tuple[Tensor, Tensor]:
+        first = self.running_min > self.running_max
+        if torch.compiler.is_compiling() or not first.all():
+            self.running_min = torch.where(first, min_val, self.running_min)
+            self.running_max = torch.where(first, max_val, self.running_max)
+            method = f"{type(self).__name__}.update_running_range"
+            low, high = returned_pair(self.update_running_range(min_val, max_val), method)
+            min_val = torch.where(
+                first, min_val, per_group(low, first.shape, first.device, f"{method}'s min")
+            )
+            max_val = torch.where(
+                first, max_val, per_group(high, first.shape, first.device, f"{method}'s max")
+            )
+        self.running_min, self.running_max = min_val, max_val
+        return super().compute_qparams(tensor, min_val, max_val)  # type: ignore[misc,no-any-return]
 
 
 @QParamsCalculatorBase.register("static")
 class StaticQParamsCalculator(QParamsCalculatorBase):
-    pass
+    """The range of the latest tensor observed."""
 
 
 @QParamsCalculatorBase.register("dynamic")
-class DynamicQParamsCalculator(QParamsCalculatorBase):
-    pass
+class DynamicQParamsCalculator(StatelessQParamsCalculatorBase):
+    """The range of each tensor itself, also with the observer off."""
 
 
-@QParamsCalculatorBase.register("moving_average")
-class MovingAverageQParamsCalculator(QParamsCalculatorBase):
-    pass
+class _KernelRunningRange(RunningRangeMixin, QParamsCalculatorBase):
+    def update_running_range(self, min_val: Tensor, max_val: Tensor) -> tuple[Tensor, Tensor]:
+        return updated_range((self.running_min, self.running_max), (min_val, max_val), self._step)
 
 
 @QParamsCalculatorBase.register("global_minmax")
-class GlobalMinMaxQParamsCalculator(QParamsCalculatorBase):
-    pass
+class GlobalMinMaxQParamsCalculator(_KernelRunningRange):
+    """The widest range so far."""
+
+    _UPDATE = "extremes"
+
+
+@QParamsCalculatorBase.register("moving_average")
+class MovingAverageQParamsCalculator(_KernelRunningRange):
+    """The first batch's range, then `c * new + (1 - c) * old`, where c is the `averaging_constant`."""
+
+    _UPDATE = "blend"
+
+    def __init__(self, *args: Any, averaging_constant: float = 0.01, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.averaging_constant = averaging_constant
+
+    @property
+    def averaging_constant(self) -> float:
+        return self._step.averaging_constant
+
+    @averaging_constant.setter
+    def averaging_constant(self, value: float) -> None:
+        if not 0 <= value <= 1:
+            raise ValueError(f"averaging_constant is {value}, but must be in [0, 1]")
+        self._step = self._step._replace(averaging_constant=float(value))

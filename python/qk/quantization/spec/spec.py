@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from pydantic import SerializeAsAny, field_validator
@@ -50,7 +50,7 @@ class QuantizationSpec(Value):
     The fields that a subclass adds are passed to the constructors of the last three.
     """
 
-    _UNSUPPORTED = {"qformulation": "zp", "scale_dtype": None}
+    _UNSUPPORTED: ClassVar = {"qformulation": "zp", "scale_dtype": None}
 
     dtype: torch.dtype = torch.int8
     qscheme: QuantizationScheme = QuantizationScheme.SYMMETRIC
