@@ -80,16 +80,32 @@ class FakeQuantModule(ExactBuffers):
         self.enable_fake_quant(False)
 
     def forward(self, x: Tensor) -> Tensor:
+        return self._run(x)
+
+    def _run(self, x: Tensor, relu: bool = False, observing: bool = True) -> Tensor:
+        """One call, which may add a ReLU in front, or keep the observer out of it."""
         expect_floats(self, x)
         step = self._step_for(x)
+        if relu:
+            step = step._replace(relu=True)
         compiling = torch.compiler.is_compiling()
-        if torch.compiler.is_exporting() if compiling else torch._C._get_tracing_state():
-            return self._export(x, step)
+        exporting = torch.compiler.is_exporting() if compiling else torch._C._get_tracing_state() is not None
+        if exporting:
+            if not torch.compiler.is_dynamo_compiling() and torch.onnx.is_in_onnx_export():
+                return self._export_to_onnx(x, step)
+            self._expect_sized()
+
         if (state := self._state_for(x, step)) is None:
             return x.relu() if step.relu else x
-        if compiling or not self._fused or recompute.may_be_checkpointed() or forward_ad._current_level >= 0:
+        if not observing and state.enabled is not None:
+            state = state._replace(enabled=torch.zeros_like(state.enabled))
+        if exporting:
             return self._run_in_stages(x, step, state)
+        if compiling or recompute.may_be_checkpointed():
+            return self._run_repeatably(x, step, state)
         keep_ranges_local()
+        if not self._fused or forward_ad._current_level >= 0:
+            return self._run_in_stages(x, step, state)
         enabled: Any = self._buffers["fake_quant_enabled"]
         return observe_and_fake_quant(x, step, state, enabled)
 
@@ -152,26 +168,16 @@ class FakeQuantModule(ExactBuffers):
     # The ways in which a call runs.
 
     def _run_in_stages(self, x: Tensor, step: Step, state: State) -> Tensor:
+        """With public ops only, as an exported program must be."""
+        scale, zero_point = self._observe(x.detach(), step, state)
+        return self._fake_quant(x, step, scale.clone(), zero_point.clone(), self.fake_quant_enabled.clone())
+
+    def _run_repeatably(self, x: Tensor, step: Step, state: State) -> Tensor:
         """The same ops in a checkpoint's two passes, as selective checkpointing and compiled code require."""
         if state.enabled is not None:
             state = state._replace(enabled=recompute.unless_repeated(state.enabled))
         scale, zero_point = self._observe(x.detach(), step, state)
         return self._fake_quant(x, step, *recompute.as_at_first(scale, zero_point, self.fake_quant_enabled))
-
-    def _export(self, x: Tensor, step: Step) -> Tensor:
-        """With public ops only, since users keep what is exported."""
-        if not torch.compiler.is_dynamo_compiling() and torch.onnx.is_in_onnx_export():
-            return self._export_to_onnx(x, step)
-        owner: Any = self._range_owner()
-        if owner is not None and owner.min_val.numel() == 0:
-            raise RuntimeError(
-                f"{type(self).__name__} has not run, so its state has no shape yet. Run the model once "
-                "before exporting it"
-            )
-        if (state := self._state_for(x, step)) is None:
-            return x.relu() if step.relu else x
-        scale, zero_point = self._observe(x.detach(), step, state)
-        return self._fake_quant(x, step, scale.clone(), zero_point.clone(), self.fake_quant_enabled.clone())
 
     def _export_to_onnx(self, x: Tensor, step: Step) -> Tensor:
         name = type(self).__name__
@@ -215,6 +221,14 @@ class FakeQuantModule(ExactBuffers):
             ranges.get("eps"),
             own["observer_enabled"],
         )
+
+    def _expect_sized(self) -> None:
+        owner: Any = self._range_owner()
+        if owner is not None and owner.min_val.numel() == 0:
+            raise RuntimeError(
+                f"{type(self).__name__} has not run, so its state has no shape yet. Run the model once "
+                "before exporting it"
+            )
 
     def _size(self, shape: tuple[int, ...], x: Tensor) -> None:
         owner: Any = self._range_owner()

@@ -18,12 +18,14 @@ import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import islice
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
+from torch.utils.checkpoint import CheckpointPolicy
 
 from qk._training.ddp import keep_ranges_local
 
@@ -90,15 +92,28 @@ def _hooks_innermost_first() -> list[Any]:
     return [inspect.unwrap(pack) for pack, _ in pairs]
 
 
-def _functions_in_forward() -> Iterator[FunctionCtx]:
-    frame: FrameType | None = None if _forward_ad_allowed() else sys._getframe()
+def _callers() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
     while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _functions_in_forward() -> Iterator[FunctionCtx]:
+    """Without the one that compiled code runs in, which is no checkpoint."""
+    for frame in () if _forward_ad_allowed() else _callers():
         code = frame.f_code
         if code.co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
             context = frame.f_locals.get(code.co_varnames[0])
-            if isinstance(context, FunctionCtx):
+            if isinstance(context, FunctionCtx) and type(context).__name__ != "CompiledFunctionBackward":
                 yield context
-        frame = frame.f_back
+
+
+def _compiler_is_capturing() -> bool:
+    """Such a graph is replayed in both passes, and its replay runs no Python."""
+    return torch.cuda.is_current_stream_capturing() and any(
+        frame.f_code.co_filename.endswith("cudagraph_trees.py") for frame in _callers()
+    )
 
 
 def _regions() -> _Regions:
@@ -125,8 +140,15 @@ def _regions() -> _Regions:
 def _unless_repeated(observer_enabled: Tensor) -> Tensor:
     """The observer's flag, but off in a recomputation."""
     keep_ranges_local()  # the one place where compiled code can
-    if _regions().repeated is not None:
+    regions = _regions()
+    if regions.repeated is not None:
         return torch.zeros_like(observer_enabled)
+    if regions.first_passes and observer_enabled.is_cuda and _compiler_is_capturing():
+        warnings.warn(
+            "qk: a checkpointed function was compiled with CUDA graphs, which will observe its input twice. "
+            "Compile around the checkpoint, or without CUDA graphs",
+            stacklevel=2,
+        )
     if _backward_pass() != -1:
         warnings.warn(
             "qk: a fake-quant module was called in a backward pass, but not by a checkpoint that qk can "
@@ -151,19 +173,41 @@ def _copy(scale: Tensor, zero_point: Tensor, enabled: Tensor) -> Snapshot:
     return scale.clone(), zero_point.clone(), enabled.clone()
 
 
-_LIBRARY = torch.library.Library("qk", "FRAGMENT")
-for _schema, _kernel, _fake in (
-    ("_unless_repeated(Tensor observer_enabled) -> Tensor", _unless_repeated, torch.empty_like),
-    (
-        "_as_at_first(Tensor scale, Tensor zero_point, Tensor enabled) -> (Tensor, Tensor, Tensor)",
-        _as_at_first,
-        _copy,
-    ),
-):
-    _name = _LIBRARY.define(_schema)
-    _LIBRARY.impl(_name, _kernel, "CompositeExplicitAutograd")
-    _LIBRARY.impl(_name, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(f"qk::{_name}", _fake, lib=_LIBRARY)
+def _never_recomputed(scale: Tensor, zero_point: Tensor, enabled: Tensor) -> Snapshot:
+    """A checkpoint inside compiled code is a request to the compiler, which would repeat the observer too.
 
-unless_repeated = torch.ops.qk._unless_repeated.default
-as_at_first = torch.ops.qk._as_at_first.default
+    This kernel runs around the one that records the op, so it can ask for the copies to be kept instead.
+    """
+    tracing = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    nodes = tracing.tracer.graph.nodes if tracing else ()
+    before = len(nodes)
+    with torch._C._AutoDispatchBelowAutograd():
+        snapshot: Snapshot = as_at_first(scale, zero_point, enabled)
+    for node in islice(reversed(nodes), len(nodes) - before):
+        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    return snapshot
+
+
+_LIBRARY = torch.library.Library("qk", "FRAGMENT")
+
+
+def _define(schema: str, kernel: Any, autograd: Any, fake: Any) -> Any:
+    name = _LIBRARY.define(schema)
+    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, autograd, "Autograd")
+    torch.library.register_fake(f"qk::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.qk, name).default
+
+
+unless_repeated = _define(
+    "_unless_repeated(Tensor observer_enabled) -> Tensor",
+    _unless_repeated,
+    torch.library.fallthrough_kernel,
+    torch.empty_like,
+)
+as_at_first = _define(
+    "_as_at_first(Tensor scale, Tensor zero_point, Tensor enabled) -> (Tensor, Tensor, Tensor)",
+    _as_at_first,
+    _never_recomputed,
+    _copy,
+)
