@@ -1,0 +1,226 @@
+"""Runs the float, fake-quant and integer models side by side, and watches their layers through hooks."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from qk._functional import quant
+from qk.quantization._integer.grid import Grid
+from qk.quantization._integer.layers import IntegerLayer
+from qk.quantization._integer.probes import Finalized, Probe
+from qk.quantization._integer.report import Comparison, LayerComparison
+from qk.quantization._running import copy_of
+from qk.quantization.spec import FakeQuantizeImplBase
+
+_FLOAT_TOLERANCE = 1e-4  # of a tensor's largest value: what reordering a float sum cannot explain
+
+
+@dataclass
+class _Expected:
+    """A tensor of the fake-quant model, and how to count in its steps, if it has any."""
+
+    values: Tensor
+    in_steps: Callable[[Tensor], Tensor] | None
+
+
+@dataclass
+class _Difference:
+    count: int = 0
+    differing: int = 0
+    max_steps: int | None = None
+
+    def add(self, values: Tensor, expected: _Expected) -> None:
+        self.count += values.numel()
+        if expected.in_steps is None:
+            tolerance = _FLOAT_TOLERANCE * float(expected.values.nan_to_num(0, 0, 0).abs().max())
+            self.differing += int((~values.isclose(expected.values, 0, tolerance, equal_nan=True)).sum())
+        else:
+            steps = (expected.in_steps(values).long() - expected.in_steps(expected.values)).abs()
+            self.differing += int(steps.count_nonzero())
+            self.max_steps = max(self.max_steps or 0, int(steps.max()))
+
+
+@dataclass
+class _Tally:
+    total: _Difference = field(default_factory=_Difference)
+    own: _Difference = field(default_factory=_Difference)
+    signal: float = 0
+    noise: float = 0
+    quantized: int = 0
+    clipped: int = 0
+
+    def add_noise(self, values: Tensor, unquantized: Tensor) -> None:
+        self.signal += float(unquantized.double().square().sum())
+        self.noise += float((values.double() - unquantized).square().sum())
+
+    def row(self, probe: Probe) -> LayerComparison:
+        total, own = self.total, self.own
+        if self.signal and self.noise:
+            snr: float | None = 10 * (math.log10(self.signal) - math.log10(self.noise))
+        else:
+            snr = math.inf if self.signal else None
+        return LayerComparison(
+            probe.name,
+            probe.op,
+            total.differing / total.count,
+            total.max_steps,
+            own.differing / max(own.count, 1),
+            own.max_steps,
+            snr,
+            self.clipped / self.quantized if self.quantized else None,
+        )
+
+
+class _Comparer:
+    """Takes each batch through four passes: float, fake-quant, integer, and integer with forced values."""
+
+    def __init__(self, reference: nn.Module, finalized: Finalized) -> None:
+        self.reference, self.finalized = reference, finalized
+        self.tallies: dict[Probe, _Tally] = defaultdict(_Tally)
+        self.predictions = self.changed = self.changed_from_float = 0
+        self.unquantized: dict[tuple[Probe, int], Tensor] = {}
+        self.expected: dict[tuple[Probe, int], _Expected] = {}
+
+    def add(self, batch: tuple[Any, ...]) -> None:
+        self.unquantized, self.expected = {}, {}
+        from_float = self._run_reference(batch, self._keep_unquantized, fake_quant=False)
+        from_fake_quant = self._run_reference(batch, self._keep_expected, fake_quant=True)
+        from_integers = self._run(batch, self._measure, reference=False)
+        self._run(batch, self._measure_own, reference=False)
+
+        self.predictions += from_integers.numel()
+        self.changed += _count_changed(from_integers, from_fake_quant)
+        self.changed_from_float += _count_changed(from_integers, from_float)
+
+    def _run_reference(self, batch: tuple[Any, ...], watch: Callable[..., Any], fake_quant: bool) -> Tensor:
+        for module in self.reference.modules():
+            if isinstance(module, FakeQuantizeImplBase):
+                module.enable_fake_quant(fake_quant)
+        return self._run(batch, watch, reference=True)
+
+    def _run(self, batch: tuple[Any, ...], watch: Callable[..., Any], reference: bool) -> Tensor:
+        """Calls `watch(probe, call, module, arguments, output)` for each probed tensor; gives predictions."""
+
+        def hook(probe: Probe) -> Callable[..., Any]:
+            calls = itertools.count(-probe.call if reference and probe.call else 0)
+
+            def on_output(module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+                call = next(calls)
+                shown = isinstance(output, Tensor) and output.numel() and (probe.call is None or call == 0)
+                return watch(probe, call, module, (args, kwargs), output) if shown else None
+
+            return on_output
+
+        model = self.reference if reference else self.finalized.model
+        with ExitStack() as hooks:
+            for probe in self.finalized.probes:
+                module = model.get_submodule(probe.reference if reference else probe.result)
+                hooks.enter_context(module.register_forward_hook(hook(probe), with_kwargs=True))
+            return _predictions(model(*copy_of(batch)))
+
+    def _keep_unquantized(self, probe: Probe, call: int, module: nn.Module, _: Any, output: Tensor) -> None:
+        self.unquantized[probe, call] = output.clone()
+
+    def _keep_expected(
+        self, probe: Probe, call: int, module: nn.Module, arguments: Any, output: Tensor
+    ) -> None:
+        if isinstance(module, FakeQuantizeImplBase):
+            (x, *_), options = arguments
+            x = x.relu() if module.relu or options.get("relu") else x
+            (scale, zero_point), layout = module.qparams_for(x), module.layout(x.dim())._asdict()
+
+            def in_steps(values: Tensor) -> Tensor:
+                return quant(values, scale, zero_point, dtype=torch.int32, divide=True, **layout)
+
+            steps, tally = in_steps(x), self.tallies[probe]
+            tally.quantized += steps.numel()
+            tally.clipped += int(((steps < module.quant_min) | (steps > module.quant_max)).sum())
+            self.expected[probe, call] = _Expected(output.clone(), in_steps)
+        else:
+            grid = _output_grid(self.finalized.model.get_submodule(probe.result))
+            self.expected[probe, call] = _Expected(output.clone(), None if grid is None else grid.quantize)
+
+    def _measure(self, probe: Probe, call: int, module: nn.Module, _: Any, output: Tensor) -> None:
+        if expected := self._counterpart(probe, call, output):
+            values, tally = _as_floats(module, output), self.tallies[probe]
+            tally.total.add(values, expected)
+            unquantized = self.unquantized.get((probe, call))
+            if unquantized is not None and unquantized.shape == values.shape:
+                tally.add_noise(values, unquantized)
+
+    def _measure_own(self, probe: Probe, call: int, module: nn.Module, _: Any, output: Tensor) -> Tensor:
+        if not (expected := self._counterpart(probe, call, output)):
+            return output
+        self.tallies[probe].own.add(_as_floats(module, output), expected)
+        grid = _output_grid(module)
+        return expected.values if grid is None else grid.quantize(expected.values)
+
+    def _counterpart(self, probe: Probe, call: int, output: Tensor) -> _Expected | None:
+        """There may be none where control flow depends on the data."""
+        expected = self.expected.get((probe, call))
+        return expected if expected is not None and expected.values.shape == output.shape else None
+
+
+def _output_grid(module: nn.Module) -> Grid | None:
+    if isinstance(module, IntegerLayer) and module.output_grid is None:
+        return module.accumulator_grid()
+    return getattr(module, "output_grid", None)
+
+
+def _as_floats(module: nn.Module, output: Tensor) -> Tensor:
+    grid = _output_grid(module)
+    return output if grid is None else grid.dequantize(output)
+
+
+def _predictions(output: Any) -> Tensor:
+    """The best class in the first float tensor: along its last dimension, or an image's channels."""
+    for scores in tree_leaves(output):
+        if isinstance(scores, Tensor) and scores.is_floating_point() and scores.dim() >= 2:
+            classes = 1 if scores.dim() >= 4 else -1
+            return scores.argmax(classes) if scores.shape[classes] > 1 else torch.empty(0)
+    return torch.empty(0)
+
+
+def _count_changed(predictions: Tensor, others: Tensor) -> int:
+    return int((predictions != others).sum()) if predictions.shape == others.shape else predictions.numel()
+
+
+def _batches(inputs: Any) -> Iterator[tuple[Any, ...]]:
+    if isinstance(inputs, Tensor | tuple):
+        inputs = [inputs]
+    elif not isinstance(inputs, Iterable) or isinstance(inputs, str | dict):
+        raise TypeError(
+            f"inputs is a {type(inputs).__name__}, but must be a tensor, a tuple, or batches of those"
+        )
+    for batch in inputs:
+        if not isinstance(batch, Tensor | tuple):
+            raise TypeError(
+                f"a batch of inputs is a {type(batch).__name__}, but must be a tensor or a tuple of the "
+                "model's arguments. From a loader with labels, pass (x for x, _ in loader)."
+            )
+        yield batch if isinstance(batch, tuple) else (batch,)
+
+
+def compare_models(reference: nn.Module, finalized: Finalized, inputs: Any, target: str) -> Comparison:
+    """`reference` is a frozen copy of the prepared model."""
+    comparer = _Comparer(reference, finalized)
+    with torch.no_grad():
+        for batch in _batches(inputs):
+            comparer.add(batch)
+    layers = {probe.name: tally.row(probe) for probe, tally in comparer.tallies.items() if tally.total.count}
+    if not layers:
+        raise ValueError(
+            "compare saw no quantized value: inputs is empty, or the config leaves the model float"
+        )
+    counts = comparer.predictions, comparer.changed, comparer.changed_from_float
+    return Comparison(target, layers, finalized.float_ops, *counts)

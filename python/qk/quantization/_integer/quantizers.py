@@ -1,0 +1,53 @@
+"""What the integer model reads from a fake-quant module."""
+
+from __future__ import annotations
+
+import copy
+from typing import TypeVar
+
+from torch import Tensor, nn
+
+from qk.quantization._integer.grid import Grid
+from qk.quantization.spec import FakeQuantizeImplBase, PerChannelGranularity, PerTensorGranularity
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def frozen_copy(model: _Model) -> _Model:
+    """In eval mode, with every observer off and all fake-quant on, whatever the schedule has reached."""
+    model = copy.deepcopy(model).eval()
+    for module in model.modules():
+        if isinstance(module, FakeQuantizeImplBase):
+            module.disable_observer()
+            module.enable_fake_quant()
+    return model
+
+
+def why_not_per_tensor(quantizer: FakeQuantizeImplBase) -> str | None:
+    """Integer ops need one scale for an activation, and need it in advance."""
+    if not quantizer.is_standard:
+        return "a plug-in does its rounding"
+    if quantizer.is_dynamic:
+        return "its range is dynamic"
+    granularity = quantizer.spec.granularity
+    return None if isinstance(granularity, PerTensorGranularity) else f"it is quantized {granularity}"
+
+
+def activation_grid(quantizer: FakeQuantizeImplBase, rank: int) -> Grid | None:
+    """None unless it is static, and per tensor or per channel."""
+    simple = isinstance(quantizer.spec.granularity, PerTensorGranularity | PerChannelGranularity)
+    if not simple or quantizer.is_dynamic or not quantizer.is_standard:
+        return None
+    return _grid(quantizer, quantizer.scale, quantizer.zero_point, rank)
+
+
+def weight_grid(name: str, quantizer: FakeQuantizeImplBase, weight: Tensor) -> Grid | None:
+    """None if a plug-in does the rounding, since its results need not lie on a grid."""
+    if weight.isnan().any():
+        raise ValueError(f"{name}: its weight holds NaN, which no integer stands for")
+    return _grid(quantizer, *quantizer.qparams_for(weight), weight.dim()) if quantizer.is_standard else None
+
+
+def _grid(quantizer: FakeQuantizeImplBase, scale: Tensor, zero_point: Tensor, rank: int) -> Grid:
+    bounds = quantizer.quant_min, quantizer.quant_max
+    return Grid(scale, zero_point, quantizer.spec.target_dtype, bounds, *quantizer.layout(rank))
