@@ -95,16 +95,6 @@ class FakeQuantizeImplBase(Stage, FakeQuantModule):
             observe = observe and x.numel() > 0  # the kernel would take an empty tensor's range to be [0, 0]
         return self._run(x, relu or self.relu, observe)
 
-    def _run(self, x: Tensor, relu: bool, observing: bool) -> Tensor:  # SHIM
-        if observing and not relu:
-            return super().forward(x)
-        step = self._step_for(x)._replace(relu=relu)
-        if (state := self._state_for(x, step)) is None:
-            return x.relu() if relu else x
-        if not observing and state.enabled is not None:
-            state = state._replace(enabled=torch.zeros_like(state.enabled))
-        return self._run_in_stages(x, step, state)
-
     def fake_quantize(self, tensor: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
         """Rounds to the grid, with a straight-through gradient. The qparams broadcast against the tensor."""
         scale, zero_point, _ = torch.broadcast_tensors(
