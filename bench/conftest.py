@@ -1,62 +1,142 @@
-"""Runs contests under pytest-benchmark, and prints one table of them all.
+"""Runs contests under pytest-benchmark.
 
 pytest-benchmark times qk. Between its rounds, each rival is timed in turn, so that all of them meet the same
-noise. Their times are kept in `extra_info`, and so reach `--benchmark-json`.
+noise. Their times are kept in `extra_info`, and so reach `--benchmark-json`, which report.py reads.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from importlib import metadata
 from statistics import median
 from typing import Any
 
 import pytest
 import torch
 
-from contest import Batch, Contest
+import qk
+from contest import ONE_THREAD, Contest, Timer
+from qk._backends import why_missing
 from qk._cli.table import format_table
+from qk._native import _C
+from results import BEST_PEER, HEADINGS, Result
+from rows import Row, parse_size
 
-_ROUNDS = 61
-_rows: list[list[str]] = []
+_ALL_THREADS = torch.get_num_threads()
+_GPU_BACKENDS = {"cuda": "native", "triton": "triton"}
+_PACKAGES = ("torch", "triton", "torchao", "coreai-opt", "onnxruntime")
+_results: list[Result] = []
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("qk's rows (each option takes a comma-separated list)")
+    group.addoption("--op", help="requant, quant, dequant, fake_quant, observe, module or training")
+    group.addoption(
+        "--backend", help="ISAs, cuda or triton; by default the best ISA, and both if there is a GPU"
+    )
+    group.addoption("--size", help="element counts such as 1K or 16M, each to within a third")
+
+
+def _chosen(config: pytest.Config, option: str) -> list[str]:
+    return [value for value in (config.getoption(option) or "").split(",") if value]
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    missing = {**_C.isas(), **{name: why_missing(kind, "cuda") for name, kind in _GPU_BACKENDS.items()}}
+    names = _chosen(metafunc.config, "--backend")
+    for name in names:
+        if reason := missing.get(name, "there is none of that name"):
+            raise pytest.UsageError(f"cannot time the back end {name}: {reason}")
+    names = names or [_C.active_isa(), *(name for name in _GPU_BACKENDS if not missing[name])]
+    on_gpu = metafunc.module.__name__ == "test_gpu"
+    metafunc.parametrize("backend", [n for n in names if (n in _GPU_BACKENDS) == on_gpu], indirect=True)
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[Any]) -> None:
+    ops = _chosen(config, "--op")
+    if unknown := set(ops) - {item.callspec.params["row"].op for item in items}:
+        raise pytest.UsageError(f"no row has the op {', '.join(unknown)}")
+    try:
+        sizes = [parse_size(size) for size in _chosen(config, "--size")]
+    except ValueError as error:
+        raise pytest.UsageError(str(error)) from None
+
+    def wanted(item: Any) -> bool:
+        row, backend = item.callspec.params["row"], item.callspec.params["backend"]
+        near = any(abs(row.size - size) <= size / 3 for size in sizes)
+        return isinstance(backend, str) and (not ops or row.op in ops) and (not sizes or near)
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
+
+
+def pytest_benchmark_update_machine_info(machine_info: dict[str, Any]) -> None:
+    installed = {dist.name.replace("_", "-"): dist.version for dist in metadata.distributions()}
+    versions = {name: installed[name] for name in _PACKAGES if name in installed}
+    machine_info["qk"] = {
+        "threads": _ALL_THREADS,
+        "cores": os.cpu_count(),
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+        "versions": {"qk": qk.__version__, **versions, "compiler": _C.COMPILER},
+    }
 
 
 @pytest.fixture
-def race(benchmark: Any, request: pytest.FixtureRequest) -> Callable[[Contest], None]:
-    torch.set_num_threads(1)
+def backend(request: pytest.FixtureRequest) -> Iterator[str]:
+    with ExitStack() as stack:
+        stack.callback(_C.choose_isa, _C.active_isa())
+        if request.param not in _GPU_BACKENDS:
+            _C.choose_isa(request.param)
+        stack.enter_context(qk.use_backend(_GPU_BACKENDS.get(request.param, "native")))
+        yield request.param
+
+
+@pytest.fixture
+def race(benchmark: Any, row: Row, backend: str, request: pytest.FixtureRequest) -> Callable[[Contest], None]:
+    threads, on_gpu = _ALL_THREADS if row.all_threads else 1, backend in _GPU_BACKENDS
+    torch.set_num_threads(threads)
     torch.manual_seed(0)
 
     def run(contest: Contest) -> None:
-        ours = Batch.of(contest.qk, contest.x.is_cuda)
-        rivals = {name: Batch.of(rival, contest.x.is_cuda) for name, rival in contest.rivals().items()}
-        times: dict[str, list[float]] = {name: [] for name in rivals}
+        contest.check_peers()
+        ours = Timer(contest.qk, threads, on_gpu)
+        rivals = {
+            name: Timer(rival, 1 if name == ONE_THREAD else threads, on_gpu)
+            for name, rival in {**contest.baselines, **contest.peers}.items()
+        }
 
         def time_rivals() -> None:
             for name, rival in rivals.items():
-                times[name].append(rival.seconds_per_call())
+                if name in contest.baselines or not rival.is_outclassed_by(ours):
+                    rival.take_turn()
             ours.warm()
 
-        benchmark.pedantic(ours.run, setup=time_rivals, rounds=_ROUNDS)
-
-        times["qk"] = [seconds / ours.calls for seconds in benchmark.stats.stats.data]
-        seconds = {name: median(samples) for name, samples in times.items()}
-        benchmark.extra_info.update(seconds=seconds, bytes=contest.bytes_moved(), targets=contest.targets)
-        _rows.append(_row(request.node.name.removeprefix("test_"), contest, seconds))
+        benchmark.pedantic(ours.run, setup=time_rivals, rounds=contest.count_rounds(ours))
+        must_win = {BEST_PEER: 1.0} if contest.peers and row.size >= 1e6 else {}
+        result = Result(
+            section=request.function.__doc__.splitlines()[0],
+            name=str(row),
+            op=row.op,
+            size=row.size,
+            out=row.out,
+            backend=backend,
+            seconds=benchmark.stats.stats.median / ours.calls,
+            baselines={name: median(rivals[name].samples) for name in contest.baselines},
+            peers={name: median(rivals[name].samples) for name in contest.peers},
+            targets={**must_win, **contest.targets},
+            bytes_moved=contest.bytes_moved,
+            note=contest.note,
+        )
+        benchmark.extra_info.update(vars(result))
+        _results.append(result)
 
     return run
 
 
-def _row(name: str, contest: Contest, seconds: dict[str, float]) -> list[str]:
-    ours = seconds["qk"]
-    rivals = ", ".join(f"{rival} {time * 1e6:.1f}" for rival, time in seconds.items() if rival != "qk")
-    ratios = [(rival, ours / seconds[rival], limit) for rival, limit in contest.targets.items()]
-    targets = ", ".join(
-        f"{r:.3g} of {rival} {'<=' if r <= limit else 'MISSES'} {limit:.3g}" for rival, r, limit in ratios
-    )
-    return [name, f"{ours * 1e6:.1f}", f"{contest.bytes_moved() / ours / 1e9:.1f}", rivals, targets]
-
-
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter: Any) -> None:
-    if _rows:
+    if _results:
         terminalreporter.section("median microseconds per call")
-        terminalreporter.line(format_table([["", "qk", "GB/s", "rivals", "targets"], *_rows]))
+        terminalreporter.line(format_table([HEADINGS, *(result.cells() for result in _results)]))

@@ -1,81 +1,99 @@
-"""One row of the benchmark: qk, its peers and a floor, on the same data."""
+"""One row's contenders, the check on their results, and the turns that they take."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from statistics import median
 from typing import Any
 
 import torch
 from torch import Tensor
 
 Contender = Callable[[], Any]
-FLOOR = "floor"
-_WARM_SECONDS = 5e-3
+FLOOR, ONE_THREAD = "floor", "one thread"
+
+_WARM_SECONDS = 4e-3
+_PATIENCE_SECONDS = 0.3
+_MOST_CHECKED = 1 << 21
 
 
 @dataclass(frozen=True)
 class Contest:
-    x: Tensor
     qk: Contender
-    peers: dict[str, Contender]
+    peers: dict[str, Contender] = field(default_factory=dict)  # these compute what qk does
+    baselines: dict[str, Contender] = field(default_factory=dict)  # and these something else, for scale
     # qk's time may be at most this many times the named contender's.
     targets: dict[str, float] = field(default_factory=dict)
-    # Peers round in their own ways, so a few of their results may be off by this much.
+    # Peers round in their own ways, so this share of their results may be off, by this much at most.
+    share: float = 0.01
     step: float = 1.0
-    floor: Contender | None = None  # by default, a cast of x to the result's dtype
+    bytes_moved: int | None = None
+    note: str = ""
+    seconds: float = 1.2  # roughly how long the turns go on
 
-    def rivals(self) -> dict[str, Contender]:
-        """The floor and the peers, after checking that each peer computes what qk does."""
-        ours = _first(self.qk())
+    def count_rounds(self, ours: Timer) -> int:
+        contenders = 1 + len(self.peers) + len(self.baselines)
+        return max(5, min(41, round(self.seconds / (ours.turn_seconds * contenders))))
+
+    def check_peers(self) -> None:
+        ours = _sample(self.qk())
         for name, peer in self.peers.items():
-            theirs = torch.as_tensor(_first(peer()))
+            theirs = _sample(peer())
             shift = 128 if (theirs.dtype, ours.dtype) == (torch.uint8, torch.int8) else 0
             error = (theirs.float() - shift - ours.float()).abs()
-            if error.max() > 1.01 * self.step or error.count_nonzero() > 0.01 * error.numel():
-                raise AssertionError(f"{name} differs from qk by up to {error.max()}")
-        return {FLOOR: self.floor or (lambda: self.x.to(ours.dtype, copy=True)), **self.peers}
-
-    def bytes_moved(self) -> int:
-        return self.x.nbytes + int(_first(self.qk()).nbytes)
+            count, largest = error.count_nonzero(), error.max()
+            if not largest <= 1.01 * self.step or count > self.share * len(error):
+                raise AssertionError(f"{name} differs from qk in {count} of {len(error)}, by up to {largest}")
 
 
-def _first(result: Any) -> Any:
-    return result[0] if isinstance(result, tuple | list) else result
+def _sample(result: Any) -> Tensor:
+    """All of a small result, and elements from all over a large one."""
+    tensor = torch.as_tensor(result[0] if isinstance(result, tuple | list) else result).detach()
+    tensor = (tensor.int_repr() if tensor.is_quantized else tensor).flatten()
+    return tensor[:: len(tensor) // _MOST_CHECKED | 1].clone()
 
 
-@dataclass(frozen=True)
-class Batch:
-    """Enough calls of a contender to time."""
+class Timer:
+    """Times a contender, in batches of enough calls to be measured."""
 
-    contender: Contender
-    calls: int
-    on_gpu: bool
+    def __init__(self, contender: Contender, threads: int, on_gpu: bool) -> None:
+        self._contender, self._threads, self._on_gpu = contender, threads, on_gpu
+        self.calls, self._once = 1, 0.0
+        self.samples: list[float] = []
+        self.take_turn()
+        self._once = self.samples.pop()
+        self.calls = max(1, round((5e-3 if on_gpu else 1e-3) / self._once))
 
-    @classmethod
-    def of(cls, contender: Contender, on_gpu: bool) -> Batch:
-        once = min(cls(contender, 1, on_gpu).seconds_per_call() for _ in range(3))
-        return cls(contender, max(1, round((5e-3 if on_gpu else 1e-3) / once)), on_gpu)
+    @property
+    def turn_seconds(self) -> float:
+        return max(_WARM_SECONDS, self._once) + self.calls * self._once
 
     def warm(self) -> None:
         """The caches and the allocator take several calls to recover from the last contender."""
+        torch.set_num_threads(self._threads)
         start = time.perf_counter()
-        while time.perf_counter() - start < _WARM_SECONDS:
-            self.contender()
+        while self._once < 0.05 and time.perf_counter() - start < _WARM_SECONDS:
+            self._contender()
             self._wait()
 
     def run(self) -> None:
         for _ in range(self.calls):
-            self.contender()
+            self._contender()
         self._wait()
 
-    def seconds_per_call(self) -> float:
+    def take_turn(self) -> None:
         self.warm()
         start = time.perf_counter()
         self.run()
-        return (time.perf_counter() - start) / self.calls
+        self.samples.append((time.perf_counter() - start) / self.calls)
+
+    def is_outclassed_by(self, other: Timer) -> bool:
+        """More turns would cost much and tell little."""
+        spent = len(self.samples) * self.turn_seconds
+        return spent > _PATIENCE_SECONDS and median(self.samples) > 3 * other._once
 
     def _wait(self) -> None:
-        if self.on_gpu:
+        if self._on_gpu:
             torch.cuda.synchronize()

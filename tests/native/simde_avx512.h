@@ -37,3 +37,5 @@ Result convert_each(Vector vector, Convert convert) {
 #define _mm512_cvtpd_ps(v) QK_CONVERT(256, float, double, v, element)
 #define _mm512_cvtph_ps(v) QK_CONVERT(512, float, uint16_t, v, qk::from_float16(element))
 #define _mm512_cvtps_ph(v, mode) QK_CONVERT(256i, uint16_t, float, v, qk::to_float16(element))
+
+#define _mm512_stream_ps _mm512_storeu_ps

@@ -1,0 +1,89 @@
+"""What a row measured, as it is kept in the JSON file and shown in a table."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+BEST_PEER = "best peer"
+HEADINGS = ["Row", "Back end", "qk", "GB/s", "Baselines", "Peers", "qk's time over theirs, and the target"]
+
+
+def microseconds(seconds: float) -> str:
+    return f"{seconds * 1e6:,.{int(seconds < 1e-4)}f}"
+
+
+@dataclass(frozen=True)
+class Result:
+    section: str
+    name: str
+    op: str
+    size: int
+    out: bool
+    backend: str
+    seconds: float
+    baselines: dict[str, float]
+    peers: dict[str, float]
+    targets: dict[str, float]
+    bytes_moved: int | None
+    note: str
+
+    def ratio(self, rival: str) -> float:
+        theirs = min(self.peers.values()) if rival == BEST_PEER else {**self.baselines, **self.peers}[rival]
+        return self.seconds / theirs
+
+    def misses(self) -> list[str]:
+        return [rival for rival, limit in self.targets.items() if self.ratio(rival) > limit]
+
+    def cells(self) -> list[str]:
+        def listing(times: dict[str, float]) -> str:
+            return ", ".join(
+                f"{name} {microseconds(times[name])}" for name in sorted(times, key=times.__getitem__)
+            )
+
+        def verdict(rival: str) -> str:
+            limit = (
+                f" {'>' if rival in self.misses() else '≤'} {self.targets[rival]:.3g}"
+                if rival in self.targets
+                else ""
+            )
+            text = f"{rival} {self.ratio(rival):.3g}{limit}"
+            return f"**{text}**" if rival in self.misses() else text
+
+        rivals = dict.fromkeys([*self.baselines, *([BEST_PEER] if self.peers else []), *self.targets])
+        return [
+            self.name,
+            self.backend,
+            microseconds(self.seconds),
+            f"{self.bytes_moved / self.seconds / 1e9:.1f}" if self.bytes_moved else "",
+            listing(self.baselines),
+            listing(self.peers),
+            "; ".join(filter(None, [", ".join(map(verdict, rivals)), self.note])),
+        ]
+
+
+@dataclass(frozen=True)
+class Run:
+    stamp: str  # the hardware and the versions
+    results: list[Result]
+
+    @classmethod
+    def load(cls, path: Path) -> Run:
+        try:
+            saved = json.loads(path.read_text())
+            return cls(_stamp(saved), [Result(**row["extra_info"]) for row in saved["benchmarks"]])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise ValueError(f"{path} is not a JSON file written by `make bench`: {error!r}") from None
+
+
+def _stamp(saved: dict[str, Any]) -> str:
+    machine = saved["machine_info"]
+    ours = machine["qk"]
+    hardware = [machine["cpu"].get("brand_raw", machine["machine"]), f"{ours['cores']} cores", ours["gpu"]]
+    versions = {**ours["versions"], "Python": machine["python_version"]}
+    return (
+        f'{", ".join(filter(None, hardware))}; {machine["system"]}; "all threads" is {ours["threads"]}. '
+        f"{', '.join(f'{name} {version}' for name, version in versions.items())}."
+    )

@@ -1,0 +1,95 @@
+"""The observer's step, alone and in a module."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.ao.quantization as ao
+
+import qk
+from contest import FLOOR, Contest
+from rows import K, Layout, M, Row
+from workload import normal
+
+LAYOUTS = [
+    Layout.flat(M),
+    Layout("rows of 1,024", (K, K), axis=0),
+    Layout("NCHW 56x56", (5, 64, 56, 56), axis=1),
+    Layout("channels_last, 64", (5, 64, 56, 56), axis=1, channels_last=True),
+    Layout("groups of 32", (K, K), group=32),
+    Layout("4096x11008 by channel", (4096, 11008), axis=0),
+    Layout("4096x11008 in groups of 128", (4096, 11008), group=128),
+]
+
+
+@pytest.mark.parametrize("row", [Row("observe", layout) for layout in LAYOUTS], ids=str)
+def test_observe(race, row):
+    """Observing and fake-quantizing in one call, with the mask."""
+    x, block = normal(row.layout), row.layout.block
+    state = [torch.empty(row.layout.grid, dtype=dtype) for dtype in (*[torch.float32] * 3, torch.int32)]
+    step = partial(
+        torch.ops.qk._observe_fake_quant.default, x, *state, block_size=block, update="latest", with_mask=True
+    )
+    y, _ = step()
+    assert (y - x).abs().max() <= state[2].max()
+    given = partial(torch.ops.qk._fake_quant_with_mask.default, x, *state[2:], block_size=block)
+    race(Contest(step, {}, {FLOOR: x.clone, "without observing": given}, bytes_moved=2 * x.nbytes))
+
+
+def coreai_module(axis):
+    from coreai_opt.config.spec import CompressionTargetTensor
+    from coreai_opt.quantization import spec
+
+    granularity = spec.PerTensorGranularity() if axis is None else spec.PerChannelGranularity(axis=axis)
+    wanted = spec.QuantizationSpec(
+        dtype=torch.uint8,
+        qscheme="asymmetric",
+        granularity=granularity,
+        qparam_calculator_cls="moving_average",
+    )
+    return spec.QuantizationComponentFactory.create_fake_quantizer(wanted, CompressionTargetTensor.ACTIVATION)
+
+
+def saved_bits_per_element(module, x):
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes), lambda t: t):
+        module(x)
+    return 8 * sum(sizes) / x.numel()
+
+
+TARGETS = {K: 1, M: 1 / 10, 16 * M: 1 / 6}
+
+
+@pytest.mark.parametrize(
+    "row", [Row("module", layout) for layout in (*map(Layout.flat, TARGETS), LAYOUTS[1])], ids=str
+)
+def test_module(race, row):
+    """A fake-quant module's forward and backward pass, with the observer on."""
+    x, grad, axis = normal(row.layout).requires_grad_(), normal(row.layout), row.layout.axis
+
+    def build(library, name):
+        if axis is None:
+            return getattr(library, name)()
+        return getattr(library, name)(library.MovingAveragePerChannelMinMaxObserver, 0, 255, ch_axis=axis)
+
+    def step(module):
+        y = module(x)
+        torch.autograd.grad(y, x, grad)
+        return y
+
+    ours, fused = build(qk, "FakeQuantize"), build(ao, "FusedMovingAvgObsFakeQuantize")
+    peers = {"torch": build(ao, "FakeQuantize"), "torch, fused": fused, "coreai-opt": coreai_module(axis)}
+    note = "saves {:.3g} bits an element, and torch {:.3g}".format(
+        *(saved_bits_per_element(m, x) for m in (ours, fused))
+    )
+    race(
+        Contest(
+            partial(step, ours),
+            {name: partial(step, module) for name, module in peers.items()},
+            targets=dict.fromkeys(("torch", "torch, fused"), TARGETS[row.size]),
+            share=1,  # their scales differ in the last bit
+            step=float(ours.scale.max()),
+            bytes_moved=4 * x.nbytes,
+            note=note,
+        )
+    )
