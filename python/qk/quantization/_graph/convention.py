@@ -62,9 +62,8 @@ class TensorInput:
             fixed is not None and size != fixed for fixed, size in sizes
         ):
             shape = ", ".join("any" if size is None else str(size) for size in self.shape)
-            raise ValueError(
-                f"the graph was captured for {self.name} of shape ({shape}), not {tuple(value.shape)}. {_ADVICE}"
-            )
+            expected = f"{self.name} of shape ({shape})"
+            raise ValueError(f"the graph was captured for {expected}, not {tuple(value.shape)}. {_ADVICE}")
 
 
 @dataclass(frozen=True)
@@ -78,12 +77,15 @@ class ConstantInput:
             raise ValueError(f"the graph was captured with {self.name} {captured}, and no other. {_ADVICE}")
 
 
+@dataclass
 class Condition:
     """Something that the captured code assumed of its inputs' sizes, such as `x.size(0) > 4`."""
 
-    def __init__(self, source: str, text: str) -> None:
-        self.source, self.text = source, text  # the source is in terms of `inputs`, a list of tensors
-        code = f"import math, torch\ndef holds(inputs):\n    return {source}\n"
+    source: str  # in terms of `inputs`, a list of tensors
+    text: str
+
+    def __post_init__(self) -> None:
+        code = f"import math, torch\ndef holds(inputs):\n    return {self.source}\n"
         self.holds = define("holds", code, {})
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -99,7 +101,7 @@ class Convention:
     output_tree: pytree.TreeSpec
 
     def flatten(self, arguments: dict[str, Any]) -> list[Tensor]:
-        """The graph's inputs. A call that it was not captured for is refused, as it could be silently wrong."""
+        """The graph's inputs. It could be silently wrong for a call that it was not captured for."""
         try:
             values = self.input_tree.flatten_up_to(arguments)
         except ValueError as error:
@@ -117,5 +119,26 @@ class Convention:
     def unflatten(self, outputs: Sequence[Any]) -> Any:
         return pytree.tree_unflatten(list(outputs), self.output_tree)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Unpickling a TreeSpec itself goes through a class that torch has deprecated, and warns.
+        trees = _tree_to_data(self.input_tree), _tree_to_data(self.output_tree)
+        return _unpickle_convention, (self.parameters, self.inputs, self.conditions, *trees)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Convention:
         return self  # it never changes
+
+
+def _tree_to_data(tree: pytree.TreeSpec) -> Any:
+    return None if tree.is_leaf() else (tree.type, tree.context, [*map(_tree_to_data, tree.children())])
+
+
+def _tree_from_data(data: Any) -> pytree.TreeSpec:
+    if data is None:
+        return pytree.tree_structure(0)
+    kind, context, children = data
+    return pytree.TreeSpec(kind, context, [*map(_tree_from_data, children)])
+
+
+def _unpickle_convention(parameters: Any, inputs: Any, conditions: Any, *trees: Any) -> Convention:
+    input_tree, output_tree = map(_tree_from_data, trees)
+    return Convention(parameters, input_tree, inputs, conditions, output_tree)

@@ -59,7 +59,7 @@ def fetch(root: nn.Module, path: Any) -> Any:
 
 
 def attach(root: nn.Module, path: str, value: nn.Module | Tensor, persistent: bool = True) -> None:
-    """Puts a module, a parameter or a buffer at a dotted path, with scopes on the way where there are none."""
+    """Puts a module, a parameter or a buffer at a dotted path, making the scopes on the way."""
     *parents, name = path.split(".")
     for parent in parents:
         if parent not in root._modules:
@@ -92,11 +92,11 @@ class GraphModel(Scope):
         self.forward = MethodType(forward, self)  # type: ignore[method-assign]
 
     def _run(self, arguments: dict[str, Any]) -> Any:
-        inputs = self._qk_convention.flatten(arguments)
-        return self._qk_convention.unflatten(self._choose_program().run(self, *inputs))
+        convention, program = self._choose_program()
+        return convention.unflatten(program.run(self, *convention.flatten(arguments)))
 
-    def _choose_program(self) -> Program:
-        return self._qk_program
+    def _choose_program(self) -> tuple[Convention, Program]:
+        return self._qk_convention, self._qk_program
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "forward"}
@@ -116,7 +116,7 @@ class Variants:
     """The programs of a model, by the `training` flags of the modules on which the choice depends."""
 
     watched: tuple[str, ...]
-    programs: list[tuple[list[bool], Program]]
+    programs: list[tuple[list[bool], Convention, Program]]
 
 
 class LayerParameters(NamedTuple):
@@ -132,12 +132,12 @@ class PreparedGraph(GraphModel):
         super().__init__(convention, inference)
         self._qk_variants = variants
 
-    def _choose_program(self) -> Program:
+    def _choose_program(self) -> tuple[Convention, Program]:
         watched = self._qk_variants.watched
-        flags = [self.get_submodule(name).training for name in watched]
-        for captured, program in self._qk_variants.programs:
+        flags = [(fetch(self, name) if name else self).training for name in watched]
+        for captured, convention, program in self._qk_variants.programs:
             if flags == captured:
-                return program
+                return convention, program
         modes = [
             f"{name or 'the model'} ({'train' if on else 'eval'})"
             for name, on in zip(watched, flags, strict=True)

@@ -56,16 +56,23 @@ AVERAGING = _in_each_rank("avg_pool", "adaptive_avg_pool") | {
     *("mean", "upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"),
 }
 
-CONCATENATING = frozenset({"cat", "concat", "concatenate", "stack", "hstack", "vstack"})
+CONCATENATING = frozenset({"cat", "stack", "hstack", "vstack"})
 
 # Other spellings of the same op, in ATen and in Python.
-_SYNONYMS = {
-    **{"truediv": "div", "true_divide": "div", "divide": "div", "floordiv": "floor_divide"},
-    **{"multiply": "mul", "subtract": "sub", "negative": "neg", "absolute": "abs", "clip": "clamp"},
-    **{"special_expit": "sigmoid", "mod": "remainder"},
-    **{f"i{name}": name for name in ("add", "sub", "mul", "pow", "matmul")},
-    "itruediv": "div",
+_SPELLINGS = {
+    "add": ["iadd"],
+    "sub": ["subtract", "isub", "rsub"],
+    "mul": ["multiply", "imul"],
+    "div": ["divide", "truediv", "true_divide", "itruediv"],
+    "floor_divide": ["floordiv"],
+    "remainder": ["mod"],
+    "neg": ["negative"],
+    "abs": ["absolute"],
+    "clamp": ["clip"],
+    "sigmoid": ["special_expit"],
+    "cat": ["concat", "concatenate"],
 }
+_SYNONYMS = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings}
 
 
 def canonical(name: str) -> str:
@@ -108,3 +115,31 @@ def range_source(node: fx.Node) -> fx.Node | None:
         return None  # padding with another value than 0, or a sum in place of an average
     assert isinstance(source, fx.Node)
     return source if source.meta.get("dtype") == node.meta["dtype"] else None
+
+
+def operands_of(node: fx.Node) -> list[fx.Node]:
+    """The nodes among its arguments, in order and with repeats."""
+    operands: list[fx.Node] = []
+    fx.node.map_arg((node.args, node.kwargs), operands.append)
+    return operands
+
+
+def readers_of(node: fx.Node) -> list[fx.Node]:
+    """The users of its values, and not merely of its size."""
+    return [user for user in node.users if name_of(user) not in ("sym_size", "sym_numel")]
+
+
+def is_in_place(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and bool(node.target._schema.is_mutable)
+
+
+def is_matchable(node: fx.Node) -> bool:
+    """Whether a pattern may hold it: arithmetic on the weights alone is done before the model is deployed."""
+    return is_float(node) and not node.meta["constant"] and not is_in_place(node)
+
+
+def kept_inputs(node: fx.Node) -> list[fx.Node]:
+    """The tensors whose range this node keeps: none for most ops, and several for a concatenation."""
+    if name_of(node) in CONCATENATING and is_float(node):
+        return node.all_input_nodes
+    return [source] if (source := range_source(node)) else []

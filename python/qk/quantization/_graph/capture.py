@@ -1,0 +1,146 @@
+"""Exporting a model in each of its modes, leaving no trace on it, and refusing what export would get wrong."""
+
+from __future__ import annotations
+
+import pickle
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.autograd.function import BackwardCFunction
+from torch.utils import _pytree as pytree
+
+from qk.quantization._graph.convention import Convention, TensorInput
+from qk.quantization._graph.examples import Example, convention_of, examples_to_try
+from qk.quantization._graph.plain import Constants, Uncapturable, plain_graph
+from qk.quantization._graph.tree import is_plain_norm
+
+
+@dataclass
+class Capture:
+    flags: dict[str, bool]  # each module's `training`
+    graph: fx.Graph
+    convention: Convention
+
+
+def capture(
+    model: nn.Module, inputs: tuple[Any, ...], dynamic_shapes: Any, constants: Constants
+) -> list[Capture]:
+    """The model in eval mode, then in every other mix of modes that it is likely to be run in."""
+    *preferred, last_resort = examples_to_try(model, inputs, dynamic_shapes)
+    for example in preferred:
+        try:
+            captures = _capture_modes(model, example, constants)
+        except Uncapturable:
+            continue  # the model may work only at the example's own batch size
+        if not fixed_batch(captures):
+            return captures
+    return _capture_modes(model, last_resort, constants)
+
+
+def fixed_batch(captures: list[Capture]) -> int | None:
+    """The first size of the first input, if the model's code allows no other."""
+    for each in captures:
+        shapes = [x.shape for x in each.convention.inputs if isinstance(x, TensorInput) and x.shape]
+        if shapes and shapes[0][0] is not None:
+            return shapes[0][0]
+    return None
+
+
+def _capture_modes(model: nn.Module, example: Example, constants: Constants) -> list[Capture]:
+    def train_everything() -> None:  # even what an override of train() holds back
+        model.train()
+        for module in model.modules():
+            module.training = True
+
+    modules = dict(model.named_modules(remove_duplicate=False))
+    captures: dict[tuple[bool, ...], Capture] = {}
+    for set_modes in (model.eval, model.train, train_everything, lambda: None):
+        with untouched(model):
+            set_modes()
+            flags = {name: module.training for name, module in modules.items()}
+            # A batch norm is called as a module, so its mode is never in a graph.
+            key = tuple(flags[name] for name in flags if not (name and is_plain_norm(modules[name])))
+            if key not in captures:
+                exported = _export(model, example)
+                graph = plain_graph(exported, model, constants)
+                captures[key] = Capture(flags, graph, convention_of(model, example.inputs, exported))
+    return list(captures.values())
+
+
+@contextmanager
+def untouched(model: nn.Module) -> Iterator[None]:
+    """Undoes what train(), eval() and the forward do to the modules' attributes."""
+    attributes = [(module, dict(vars(module))) for module in model.modules()]
+    trainable = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+    try:
+        yield
+    finally:
+        for module, before in attributes:
+            vars(module).clear()
+            vars(module).update(before)
+        for parameter, requires_grad in trainable:
+            parameter.requires_grad = requires_grad
+
+
+def _export(model: nn.Module, example: Example) -> torch.export.ExportedProgram:
+    problems: list[str] = []
+    for name, module in model.named_modules():
+        if name and is_plain_norm(module):
+            module.forward = partial(_one_batch_norm, module, name, module.training, problems)
+    hook = model.register_forward_hook(lambda _, __, output: problems.extend(_custom_gradients(output)))
+    generators = _host_generators()
+    try:
+        with torch.enable_grad():  # or the model's own no_grad() blocks would not show
+            exported = torch.export.export(
+                model, example.inputs, dynamic_shapes=example.dynamic_shapes, strict=False
+            )
+    except Exception as error:
+        summary = str(error).strip().partition("\n\n")[0]
+        mode = "train" if model.training else "eval"
+        raise Uncapturable(
+            f"torch.export failed in {mode} mode with {type(error).__name__}: {summary}"
+        ) from error
+    finally:
+        hook.remove()
+    if _host_generators() != generators:
+        problems.append("it draws from Python's or NumPy's random numbers, and one draw would be baked in")
+    if problems:
+        raise Uncapturable(problems[0])
+    return exported
+
+
+def _one_batch_norm(norm: Any, name: str, training: bool, problems: list[str], input: Tensor) -> Tensor:
+    """Stands in for a batch norm's forward, so that it is one node, and the same in both modes."""
+    if norm.training != training:
+        problems.append(f"its forward changes the mode of {name}, which an override of train() could do")
+    statistics = norm.running_mean, norm.running_var
+    return torch.batch_norm(
+        input, norm.weight, norm.bias, *statistics, statistics[0] is None, 0, norm.eps, False
+    )
+
+
+def _custom_gradients(output: Any) -> Iterator[str]:
+    """torch.export keeps only the forward of an autograd.Function. Those behind an op are run again by it."""
+    pending = [x.grad_fn for x in pytree.tree_leaves(output) if isinstance(x, Tensor)]
+    seen = {None}
+    while pending:
+        if (step := pending.pop()) in seen:
+            continue
+        seen.add(step)
+        pending += [before for before, _ in step.next_functions]
+        if isinstance(step, BackwardCFunction):
+            function = step._forward_cls
+            if not function.__module__.startswith(("qk.", "torch._library.")):
+                yield f"the backward of its autograd.Function {function.__name__} would be lost"
+
+
+def _host_generators() -> bytes:
+    numpy = sys.modules.get("numpy.random")
+    return pickle.dumps((random.getstate(), numpy and numpy.get_state()))

@@ -1,0 +1,88 @@
+"""Graph mode from end to end: capture, match, settle the grids, and build the module."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+from torch import nn
+
+from qk.quantization._graph.capture import capture, fixed_batch, untouched
+from qk.quantization._graph.grids import Grids
+from qk.quantization._graph.matching import annotate
+from qk.quantization._graph.modes import Modes, compare_modes
+from qk.quantization._graph.module import ANCHOR, GraphModel, PreparedGraph, Scope, Variants, attach
+from qk.quantization._graph.plain import Constants, main_device
+from qk.quantization._graph.plan import Plan
+from qk.quantization._graph.program import Program
+from qk.quantization._graph.report import left_float
+from qk.quantization._graph.rewrite import inference_graph, running_graph
+from qk.quantization._graph.tree import exceptions_to_mode, is_plain_norm, is_torch_leaf, mirror
+from qk.quantization._placement import Placement
+from qk.quantization.config import QuantizerConfig
+from qk.quantization.config._resolve import resolve
+
+
+def place(
+    model: nn.Module, config: QuantizerConfig, inputs: tuple[Any, ...], dynamic_shapes: Any
+) -> Placement:
+    """A new module that shares the model's parameters and buffers. The model is left as it was."""
+    configs = resolve(config, model)
+    constants = Constants(main_device(model, inputs))
+    captures = capture(model, inputs, dynamic_shapes, constants)
+    if dynamic_shapes is None and (size := fixed_batch(captures)) is not None:
+        _warn(f"the model's code fixes its first input's first size, so the prepared model takes only {size}")
+    custom = [
+        name for name, module in model.named_modules() if not (is_torch_leaf(module) or is_plain_norm(module))
+    ]
+    modes = compare_modes(captures, custom)
+
+    deployed = captures[0]
+    unquantized = GraphModel(deployed.convention, deployed.graph)
+    _furnish(unquantized, model, constants)
+    annotate(modes, configs, unquantized)
+    grids = Grids(deployed.graph, configs, config.global_config)
+    plan = Plan(deployed.graph, grids, model, constants.device, config.quantize_bias)
+
+    prepared = PreparedGraph(deployed.convention, inference_graph(plan, modes), _variants(plan, modes))
+    _furnish(prepared, model, constants)
+    _pin_modes(prepared, model)
+    for path, module in plan.modules.items():
+        attach(prepared, path, module.train(model.training))
+    return Placement(prepared, list(plan.sites.values()), plan.norms, left_float(plan, modes, configs))
+
+
+def _furnish(root: GraphModel, model: nn.Module, constants: Constants) -> None:
+    mirror(model, root)
+    root.register_buffer(ANCHOR, root.get_buffer(ANCHOR).to(constants.device), persistent=False)
+    for name, tensor in constants.tensors.items():
+        root.register_buffer(name, tensor, persistent=False)
+
+
+def _pin_modes(prepared: PreparedGraph, model: nn.Module) -> None:
+    """Keeps what the overrides of train() do to the modes."""
+    for name, module in model.named_modules():
+        scope = prepared.get_submodule(name)
+        if type(module).train is not nn.Module.train and isinstance(scope, Scope):
+            with untouched(model):
+                scope._qk_pinned = {mode: exceptions_to_mode(module, mode) for mode in (False, True)}
+
+
+def _variants(plan: Plan, modes: Modes) -> Variants:
+    programs = {}
+    for index, each in enumerate(modes.captures):
+        flags = tuple(each.flags[name] for name in modes.watched)
+        if flags not in programs:
+            graph = running_graph(plan, modes, index)
+            programs[flags] = list(flags), each.convention, Program(graph)
+            used = {node.meta.get("quantizer") for node in graph.nodes} | {
+                str(node.target) for node in graph.nodes
+            }
+            idle = [site.name for path, site in plan.sites.items() if not {path, site.name} & used]
+            if idle and index == 1:
+                _warn(f"{', '.join(idle)} run only in eval mode: set their ranges in calibration_mode()")
+    return Variants(modes.watched, list(programs.values()))
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=5)
