@@ -1,10 +1,12 @@
-"""Train a small network with fake_quant, run it in integers, and time the ops."""
+"""Time the ops, train a small network through a schedule, and turn it into integers."""
 
 from __future__ import annotations
 
 import sys
 import timeit
 from collections.abc import Callable
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -13,74 +15,70 @@ import qk
 from qk._cli.table import format_table
 from qk._native import _C
 
-_PIXEL_SCALE = 1 / 16  # the digits' pixels are whole numbers from 0 to 16
+if TYPE_CHECKING:
+    from qk.quantization import Quantizer
+
+_PACKAGES = {"sklearn": "scikit-learn", "tqdm": "tqdm"}
+_TEST_IMAGES = 450
+_EPOCHS = 12
+_PHASES = {0: "observing", 3: "fake-quant", 9: "ranges frozen"}  # by their first epoch
 
 
-class _Layer(nn.Linear):
-    """int8 weights with a scale for each row, and an 8-bit output whose scale is learned."""
-
-    def __init__(self, inputs: int, outputs: int, dtype: torch.dtype, scale: float) -> None:
-        super().__init__(inputs, outputs)
-        self.dtype = dtype  # uint8 with no zero point clamps at 0, which is a ReLU
-        self.log_scale = nn.Parameter(torch.tensor(scale).log())
-
-    def weight_scale(self) -> Tensor:
-        return self.weight.detach().abs().amax(dim=1) / 127
-
-    def simulate(self, x: Tensor) -> Tensor:
-        weight = qk.fake_quant(self.weight, self.weight_scale(), axis=0)
-        return qk.fake_quant(
-            nn.functional.linear(x, weight, self.bias), self.log_scale.exp(), dtype=self.dtype
-        )
-
-    def run_integers(self, q: Tensor, input_scale: float) -> tuple[Tensor, float]:
-        output_scale = float(self.log_scale.exp())
-        accumulator_scale = input_scale * self.weight_scale().double()
-        accumulator = q.int() @ qk.quant(self.weight, self.weight_scale(), axis=0).int().T
-        bias = qk.quant(self.bias, accumulator_scale, dtype=torch.int32)
-        return qk.requant(
-            accumulator, accumulator_scale, 0, output_scale, 0, axis=1, bias=bias, dtype=self.dtype
-        ), output_scale
-
-
-def _simulate(layers: list[_Layer], x: Tensor) -> Tensor:
-    for layer in layers:
-        x = layer.simulate(x)
-    return x
-
-
-def _run_integers(layers: list[_Layer], x: Tensor) -> Tensor:
-    q, scale = qk.quant(x, _PIXEL_SCALE, dtype=torch.uint8), _PIXEL_SCALE
-    for layer in layers:
-        q, scale = layer.run_integers(q, scale)
-    return qk.dequant(q, scale)
-
-
-def _train(images: Tensor, labels: Tensor) -> list[_Layer]:
-    layers = [_Layer(64, 96, torch.uint8, 0.02), _Layer(96, 10, torch.int8, 0.15)]
-    optimizer = torch.optim.Adam(nn.ModuleList(layers).parameters(), lr=5e-3)
-    for _ in range(30):
-        for batch in torch.randperm(len(images)).split(64):
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(_simulate(layers, images[batch]), labels[batch]).backward()
-            optimizer.step()
-    return layers
-
-
-def _report_accuracy(pixels: Tensor, labels: Tensor) -> None:
-    images = pixels.float() * _PIXEL_SCALE
-    test, train = torch.randperm(len(images)).tensor_split([450])
-    print(
-        f"Training a 64-96-10 network on {len(train)} handwritten digits, with 8-bit weights and activations."
+def _network() -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(1, 16, 3, padding=1, bias=False),
+        nn.BatchNorm2d(16),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Flatten(),
+        nn.Linear(16 * 4 * 4, 10),
     )
-    layers = _train(images[train], labels[train])
+
+
+def _train(images: Tensor, labels: Tensor) -> tuple[Quantizer, nn.Module]:
+    from tqdm import tqdm
+
+    from qk.quantization import ModuleQuantizerConfig, Quantizer, QuantizerConfig
+    from qk.quantization.config import QATSchedule
+
+    observe, rounding, freeze = _PHASES
+    schedule = QATSchedule(
+        enable_observer=observe, enable_fake_quant=rounding, disable_observer=freeze, freeze_batch_norm=freeze
+    )
+    config = QuantizerConfig(global_config=ModuleQuantizerConfig(qat_schedule=schedule), quantize_bias=True)
+    quantizer = Quantizer(_network(), config)
+    model = quantizer.prepare((images[:64],))
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
+    with quantizer.training_mode(), tqdm(range(_EPOCHS), unit="epoch") as epochs:
+        for epoch in epochs:
+            if epoch in _PHASES:
+                epochs.set_description(_PHASES[epoch])
+            for batch in torch.randperm(len(images)).split(32):
+                loss = nn.functional.cross_entropy(model(images[batch]), labels[batch])
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+            epochs.set_postfix(loss=f"{loss.item():.3f}")
+            quantizer.step()
+    return quantizer, model.eval()
+
+
+def _report_training() -> None:
+    from sklearn.datasets import load_digits
+
+    pixels, labels = map(torch.from_numpy, load_digits(return_X_y=True))
+    images = pixels.float().view(-1, 1, 8, 8) / 16
+    test, train = torch.randperm(len(images)).tensor_split([_TEST_IMAGES])
+    print(
+        f"\nTraining a CNN on {len(train)} handwritten digits, with 8-bit weights and activations", flush=True
+    )
+    quantizer, prepared = _train(images[train], labels[train])
+    print(f"\n{quantizer.summary()}\n")
     with torch.no_grad():
-        simulated, integer = (
-            model(layers, images[test]).argmax(dim=1) for model in (_simulate, _run_integers)
-        )
-    for name, predicted in [("fake-quant", simulated), ("integer", integer)]:
-        print(f"  {name + ' accuracy':22}{(predicted == labels[test]).float().mean():.1%}")
-    print(f"  {'same prediction':22}{int((simulated == integer).sum())} of {len(test)}")
+        for name, model in {"fake-quant": prepared, "integer": quantizer.finalize()}.items():
+            correct = model(images[test]).argmax(dim=1) == labels[test]
+            print(f"{name + ' accuracy':21}{correct.float().mean():.1%}")
+    print(f"\n{quantizer.compare(images[test])}")
 
 
 def _microseconds(*contenders: Callable[[], Tensor]) -> list[float]:
@@ -109,25 +107,19 @@ def _report_speed() -> None:
     for op, contenders in contests.items():
         ours, theirs = _microseconds(*contenders)
         rows.append([f"  {op}", f"{ours:.0f} us", f"{theirs:.0f} us", f"{theirs / ours:.1f}x"])
-    print(
-        f"\n1M elements on {_C.active_isa()}, one thread",
-        format_table(rows),
-        sep="\n",
-    )
+    print(f"1M elements on {_C.active_isa()}, one thread", format_table(rows), sep="\n")
 
 
 def run() -> int:
-    try:
-        from sklearn.datasets import load_digits
-    except ModuleNotFoundError:
-        print("The demo takes its data from scikit-learn: pip install scikit-learn", file=sys.stderr)
+    if missing := [package for module, package in _PACKAGES.items() if find_spec(module) is None]:
+        print(f"The demo needs more packages: pip install {' '.join(missing)}", file=sys.stderr)
         return 1
     torch.manual_seed(0)
-    _report_accuracy(*map(torch.from_numpy, load_digits(return_X_y=True)))
     threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # more would mostly time their own waking, on a busy machine
+    torch.set_num_threads(1)  # more would mostly wait for each other, on so little work
     try:
         _report_speed()
+        _report_training()
     finally:
         torch.set_num_threads(threads)
     return 0

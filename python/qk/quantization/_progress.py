@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from qk.quantization._placement import Placement, Site
+from qk.quantization.spec import FakeQuantizeImplBase
 
 FORMAT_VERSION = 1
 
@@ -108,6 +109,9 @@ class Progress:
             raise RuntimeError(
                 f"the checkpoint's {prefix}{_CONTEXT} is {saved[_CONTEXT]}, which is no context"
             )
+        for name, module in model.named_modules():
+            if isinstance(module, FakeQuantizeImplBase):
+                module._check_saved_spec(state, f"{prefix}{name}.")
 
     def _resume(self, *_: Any) -> None:
         self.count = int(self._buffer(_STEP))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 import qk
-from qk.quantization import _eager
+from qk.quantization import _eager, _graph, _integer
 from qk.quantization._placement import Placement, is_within
 from qk.quantization._progress import Context, Flags, Progress, has_progress, set_flags
 from qk.quantization._running import copy_of, in_mode, run_example
@@ -23,8 +23,6 @@ from qk.quantization.spec import FakeQuantizeImplBase
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
-
-    from qk.quantization._integer import Comparison
 
 
 class Quantizer:
@@ -85,8 +83,6 @@ class Quantizer:
                     "dynamic_shapes has no effect in eager mode, where any shape runs", stacklevel=3
                 )
             return _eager.place(self._model, self._config, self._example)
-        from qk.quantization import _graph
-
         placement = _graph.place(self._model, self._config, copy_of(self._example), self._dynamic_shapes)
         for site in placement.sites:
             set_flags(site, Flags(observer=True, fake_quant=False))
@@ -212,25 +208,19 @@ class Quantizer:
         return summarize(progress.placement, progress.count)
 
     def finalize(self, target: str = "xnnpack") -> nn.Module:
-        """A new module that stores integers, and in graph mode computes as `target`, a key of `qk.TARGETS`."""
-        from qk.quantization import _integer
-
+        """A new module that stores integers. In graph mode it computes as `target`, from `qk.TARGETS`."""
         return _integer.finalize(self._prepared("finalize").placement, target)
 
-    def compare(self, inputs: Any, target: str = "xnnpack") -> Comparison:
+    def compare(self, inputs: Any, target: str = "xnnpack") -> _integer.Comparison:
         """How far `finalize(target)` is from the fake-quant model, layer by layer.
 
         Args:
             inputs: A tensor, a tuple of the forward's arguments, or an iterable of such batches.
         """
-        from qk.quantization import _integer
-
         return _integer.compare(self._prepared("compare").placement, inputs, target)
 
     def export_onnx(self, path: str | os.PathLike[str]) -> None:
         """Writes the model with QuantizeLinear and DequantizeLinear nodes, for any batch size."""
-        from qk.quantization import _integer
-
         placement = self._prepared("export_onnx").placement
         _integer.export_onnx(placement, copy_of(self._example), path, self._dynamic_shapes)
 

@@ -17,23 +17,15 @@ import torch.utils.checkpoint
 CHECKPOINTED = "a function given to checkpoint()"
 
 _HERE = os.path.dirname(__file__)
-_DISPATCH_FILES = (torch.overrides.__file__, torch._tensor.__file__, torch._dynamo.eval_frame.__file__)
+_DISPATCH_FILES = (torch.overrides.__file__, torch._tensor.__file__)
 
 
 def calling_line() -> str:
     """As "model.py:12", or `CHECKPOINTED` in code that the backward pass runs again outside its module."""
-    if not torch.compiler.is_dynamo_compiling():
-        return _running_line()
-    # After a graph break, the compiler may have started below the model's code.
-    return _traced_line() or _running_line_uncompiled()  # type: ignore[no-any-return]
-
-
-def _running_line() -> str:
+    if torch.compiler.is_dynamo_compiling():
+        return _traced_line()  # type: ignore[no-any-return]
     frames = traceback.walk_stack(sys._getframe())
     return _first_in_model((frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in frames)
-
-
-_running_line_uncompiled = torch.compiler.disable(_running_line)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import nn
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 
@@ -28,6 +29,13 @@ class _Interceptor(TorchFunctionMode):
     ) -> Any:
         handler, counts = self.visit
         return handler.handle(func, args, kwargs or {}, counts)
+
+
+# The compiler may inline it in the model's code. After a graph break it would compile it alone, where it
+# cannot see the calling line, and reuse the result for other ops.
+set_code_exec_strategy(
+    _Interceptor.__torch_function__.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
+)
 
 
 class InterceptedForward:
@@ -53,6 +61,11 @@ class InterceptedForward:
     def __wrapped__(self) -> Any:
         """For `inspect.signature`, by which `torch.export` and Hugging Face match up arguments."""
         return self.replaced or inspect.getattr_static(type(self.module), "forward").__get__(self.module)
+
+    @property
+    def __code__(self) -> Any:
+        """`torch.export` reads it, to name the model in errors."""
+        return self.__wrapped__.__code__
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Nested modules share one mode, so that an op costs the same at any depth.

@@ -1,0 +1,79 @@
+"""Two gloo processes on loopback."""
+
+import os
+import subprocess
+import sys
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from quantizer_support import assert_same, batch, mlp, prepare, scheduled, train_step
+
+from qk.quantization import QuantizationSpec
+
+
+@pytest.mark.integration
+@pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
+def test_ranks_merge_their_ranges(tmp_path):
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "PYTHONPATH": os.pathsep.join(sys.path)}
+    ranks = [
+        subprocess.Popen([sys.executable, __file__, str(rank), tmp_path / "store"], env=environment)
+        for rank in range(2)
+    ]
+    try:
+        assert [rank.wait(timeout=300) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+def on_both_ranks(value):
+    gathered = [None, None]
+    dist.all_gather_object(gathered, value)
+    return gathered
+
+
+def check_merging(rank, mode):
+    config = scheduled()
+    config.op_input_spec = {"*": QuantizationSpec(qparam_calculator_cls="global_minmax")}
+    quantizer, prepared = prepare(mlp(), mode, config, batch(0).clamp(-0.5, 0.5), dist.group.WORLD)
+    model = torch.nn.parallel.DistributedDataParallel(prepared)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-5)
+    first = next(iter(quantizer.quantizers().values()))
+
+    def see(*maxima):
+        """Later, smaller batches show whether DDP's broadcast erases what a rank has seen."""
+        for peak in (maxima[rank], 0.5, 0.5):
+            train_step(model, optimizer, (batch(rank) * peak).clamp(-peak, peak))
+        assert on_both_ranks(float(first.max_val)) == list(maxima)
+
+    def assert_merged(maximum):
+        assert_same(*on_both_ranks(prepared.state_dict()))
+        assert_same(first.scale.reshape(()), torch.tensor(maximum) / 127.5)
+
+    with quantizer.training_mode(model):
+        see(1.0, 100.0)
+        quantizer.step()
+        assert_merged(100.0)
+        see(200.0, 100.0)
+    assert_merged(200.0)
+    with quantizer.calibration_mode(), torch.no_grad():
+        prepared(torch.full((2, 8), 300.0 * rank))
+    assert_merged(300.0)
+
+    # A merge on the way out would wait for a rank that is not coming.
+    if rank == 1:
+        with pytest.raises(ZeroDivisionError), quantizer.training_mode():
+            raise ZeroDivisionError
+    assert on_both_ranks(rank) == [0, 1]
+
+
+if __name__ == "__main__":
+    rank = int(sys.argv[1])
+    store = dist.FileStore(sys.argv[2], 2)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=200))
+    for mode in ("eager", "graph"):
+        check_merging(rank, mode)
+    dist.destroy_process_group()
