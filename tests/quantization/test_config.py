@@ -209,7 +209,8 @@ def test_selectors_that_match_nothing(fields, message, model):
 
 def test_an_override_that_drops_the_schedule_warns(model):
     scheduled = ModuleQuantizerConfig(qat_schedule=QATSchedule(0, 5))
-    with pytest.warns(UserWarning, match=r"module_name_configs\['head'\] has no qat_schedule"):
+    with pytest.warns(UserWarning, match=r"module_name_configs\['head'\] has no qat_schedule") as caught:
         assert resolve(QuantizerConfig(scheduled, {}, {"head": W4}), model)["head"].qat_schedule is None
+    assert caught[0].filename == __file__
     for harmless in (None, scheduled, ModuleQuantizerConfig(None, None, None)):
         resolve(QuantizerConfig(scheduled, {}, {"head": harmless}), model)

@@ -8,13 +8,13 @@ import pytest
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
-from support import assert_same_bits
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from qk.quantization.spec import PerBlockGranularity, PerChannelGranularity, QuantizationSpec
 from qk.quantization.spec._factory import make_quantizer
+from support import assert_same_bits
 
 DTYPES = ["int2", "uint2", "int4", "uint4", "int8", "uint8", "int16"]
 SCHEMES = ["symmetric", "symmetric_with_clipping", "asymmetric"]
@@ -39,7 +39,9 @@ def qparams(spec, low, high):
         scale = ((high - low) / steps).clamp(min=2**-23)
         return scale, (spec.quant_min - (low / scale).round()).clamp(spec.quant_min, spec.quant_max)
     scale = (torch.maximum(-low, high) / (steps / 2)).clamp(min=2**-23)
-    return scale, torch.full_like(scale, {3: 2, 15: 8, 255: 128}[spec.quant_max] if spec.quant_min == 0 else 0)
+    return scale, torch.full_like(
+        scale, {3: 2, 15: 8, 255: 128}[spec.quant_max] if spec.quant_min == 0 else 0
+    )
 
 
 def rounded(x, spec, low, high):
@@ -116,11 +118,15 @@ def test_weight_granularities():
         return make_quantizer(spec, is_weight=True, channel_axis=0, reduction_axis=1)(weight)
 
     def in_parts(size, dim, dims):
-        return torch.cat([by_own_range(p, QuantizationSpec("int4"), dims) for p in weight.split(size, dim)], dim)
+        return torch.cat(
+            [by_own_range(p, QuantizationSpec("int4"), dims) for p in weight.split(size, dim)], dim
+        )
 
     assert_same_bits(quantized(PerChannelGranularity()), in_parts(4, 0, (1, 2)))
     assert_same_bits(quantized(PerChannelGranularity(-2)), in_parts(4, 0, (0, 2)))
-    assert_same_bits(quantized(PerBlockGranularity(block_size=4)), in_parts(4, 1, (1, 2)))  # the last is short
+    assert_same_bits(
+        quantized(PerBlockGranularity(block_size=4)), in_parts(4, 1, (1, 2))
+    )  # the last is short
     assert_same_bits(quantized(PerBlockGranularity(0, 2)), in_parts(2, 0, (0, 2)))
     assert_same_bits(quantized(PerBlockGranularity(block_size=(2, -1, 1))), in_parts(2, 0, (0, 1)))
 
@@ -174,7 +180,9 @@ def test_relu_comes_first_whatever_the_flags():
         x = x * 1.5
         expected = with_gradient(lambda x: plain(x.relu()), x)
         torch.testing.assert_close(with_gradient(fused, x), expected, rtol=0, atol=0)
-        torch.testing.assert_close(with_gradient(lambda x: per_call(x, relu=True), x), expected, rtol=0, atol=0)
+        torch.testing.assert_close(
+            with_gradient(lambda x: per_call(x, relu=True), x), expected, rtol=0, atol=0
+        )
 
 
 def test_fixed_qparams_never_move():
@@ -255,7 +263,9 @@ def test_exports_with_a_dynamic_batch(kind):
     quantizer = make(**KINDS[kind])
     quantizer(torch.randn(3, 8))
     quantizer.disable_observer()
-    program = torch.export.export(quantizer, (torch.randn(3, 8),), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
+    program = torch.export.export(
+        quantizer, (torch.randn(3, 8),), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}]
+    )
     x = torch.randn(5, 8)
     assert_same_bits(program.module()(x), quantizer(x))
 
@@ -334,3 +344,11 @@ def test_state_keys():
     flags_and_qparams = {"fake_quant_enabled", "observer_enabled", "scale", "zero_point", "_extra_state"}
     assert set(make().state_dict()) == flags_and_qparams | {"min_val", "max_val"}
     assert set(make(granularity="per_token").state_dict()) == flags_and_qparams
+
+
+def test_the_saved_form_of_a_spec_stays_as_released():
+    saved = make(
+        True, dtype="int4", granularity=PerBlockGranularity(1, 32), float_range=(None, 6)
+    ).state_dict()
+    text = "int4 symmetric per_block(axis=1, block_size=32), float_range=[None, 6.0], StaticQParamsCalculator"
+    assert bytes(saved["_extra_state"].tolist()) == text.ljust(192).encode()

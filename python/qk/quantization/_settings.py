@@ -75,7 +75,7 @@ class Settings(BaseModel):
 
     def model_copy(self: _Self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> _Self:
         """A copy with some fields changed. Unlike pydantic's own, it validates them."""
-        return self.model_validate({**dict(super().model_copy(deep=deep)), **(update or {})})  # type: ignore[misc]
+        return self.model_validate({**dict(super().model_copy(deep=deep)), **(update or {})})
 
 
 class Value(Settings):

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import re
+import traceback
 import warnings
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -125,4 +128,7 @@ def _drops_schedule(override: ModuleQuantizerConfig | None, beaten: ModuleQuanti
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=4)
+    """At the line outside qk that called `prepare()`."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    inside = takewhile(lambda frame: frame.f_globals.get("__name__", "").startswith("qk."), frames)
+    warnings.warn(message, stacklevel=1 + sum(1 for _ in inside))

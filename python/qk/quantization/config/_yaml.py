@@ -23,15 +23,15 @@ _Path = str | os.PathLike[str]
 
 _MAX_SIZE = 1_000_000
 _MAX_DEPTH = 64
-_MOST_ERRORS_TO_LIST = 10
+_MOST_ERRORS_TO_LIST = 20
 _LOADER: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _STANDARD = "tag:yaml.org,2002:"
-_PLAIN_TAGS = {None, "!"} | {_STANDARD + tag for tag in ("str", "int", "float", "bool", "null", "seq", "map")}
+_PLAIN_TAGS = {"!"} | {_STANDARD + tag for tag in ("str", "int", "float", "bool", "null", "seq", "map")}
 _NULLS = {"", "~", "null", "none"}
 
 
 class _Fault(yaml.MarkedYAMLError):
-    def __init__(self, where: yaml.Event | yaml.Node, problem: str) -> None:
+    def __init__(self, where: Any, problem: str) -> None:
         super().__init__(problem=problem, problem_mark=where.start_mark)
 
 
@@ -63,9 +63,10 @@ def read(source: _Path | IO[str] | IO[bytes], build: Callable[[Any], _T]) -> _T:
         raise ValueError(f"{name}:{_explain_syntax(error, content)}") from None
     except ValidationError as error:
         # A fault in an anchor is reported once, not once for each alias.
-        faults = {(line, message): path for line, path, message in (_locate(root, e) for e in error.errors())}
+        located = (_locate(root, fault) for fault in error.errors()[:_MOST_ERRORS_TO_LIST])
+        faults = {(line, message): path for line, path, message in located}
         lines = [f"{name}:{line}: {path}{message}" for (line, message), path in sorted(faults.items())]
-        raise ValueError("\n".join(lines[:_MOST_ERRORS_TO_LIST])) from None
+        raise ValueError("\n".join(lines)) from None
 
 
 def write(data: Any, target: _Path | IO[str] | None) -> str:
@@ -91,8 +92,8 @@ def _check_events(content: bytes) -> None:
     anchors: dict[str | None, _Extent] = {}
     open_nodes = [_Extent()]
     for event in yaml.parse(content, _LOADER):
-        if getattr(event, "tag", None) not in _PLAIN_TAGS:
-            raise _Fault(event, f"the tag {event.tag.replace(_STANDARD, '!!')} is not allowed in a config")
+        if (tag := getattr(event, "tag", "!") or "!") not in _PLAIN_TAGS:
+            raise _Fault(event, f"the tag {tag.replace(_STANDARD, '!!')} is not allowed in a config")
         if isinstance(event, yaml.CollectionStartEvent):
             open_nodes.append(_Extent(event.anchor))
             node = _Extent()
@@ -147,7 +148,7 @@ def _entries(node: yaml.MappingNode) -> dict[str, tuple[yaml.Node, yaml.Node]]:
 
 
 def _explain_syntax(error: yaml.MarkedYAMLError, content: bytes) -> str:
-    """The line's number and the problem, in plainer words than the parser's where the cause is a usual one."""
+    """The line's number and the problem, in plainer words than the parser's for the usual causes."""
     assert error.problem_mark is not None
     number = error.problem_mark.line + 1
     if isinstance(error, _Fault):
@@ -166,7 +167,7 @@ def _explain_syntax(error: yaml.MarkedYAMLError, content: bytes) -> str:
     return f"{number}: {context}{error.problem}: {line.strip()!r:.60}"
 
 
-def _locate(root: yaml.Node, error: ErrorDetails) -> tuple[int, str, str]:
+def _locate(root: Any, error: ErrorDetails) -> tuple[int, str, str]:
     """The line, the path of keys and the message of one of pydantic's errors."""
     context = error.get("ctx", {})
     keys: Sequence[object] = [*error["loc"], *([context["key"]] if "key" in context else [])]

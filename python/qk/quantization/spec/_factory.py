@@ -10,10 +10,13 @@ from qk.quantization.spec.qparams_calculator import (
     DynamicQParamsCalculator,
     MovingAverageQParamsCalculator,
     QParamsCalculatorBase,
+    RunningRangeMixin,
     StatelessQParamsCalculatorBase,
     StaticQParamsCalculator,
 )
 from qk.quantization.spec.spec import QuantizationSpec
+
+_SHARED_FIELDS = ("dtype", "granularity", "target_dtype", "quant_min", "quant_max")
 
 
 def make_quantizer(
@@ -36,29 +39,25 @@ def make_quantizer(
         name: For error messages.
     """
     try:
-        granularity = (
-            PerTensorGranularity() if fixed else spec.granularity._placed(channel_axis, reduction_axis)
-        )
-        spec = spec.model_copy(
-            update={"granularity": granularity, "qparam_calculator_cls": _calculator(spec, is_weight, fixed)}
-        )
+        spec = _filled_in(spec, is_weight, channel_axis, reduction_axis, fixed is not None)
     except ValueError as error:
         raise ValueError(f"cannot quantize {name!r}: {error}" if name else str(error)) from None
 
     extras = spec._extra_fields()
-    shared = {
-        field: getattr(spec, field)
-        for field in ("dtype", "granularity", "target_dtype", "quant_min", "quant_max")
-    }
+    shared = {field: getattr(spec, field) for field in _SHARED_FIELDS}
     ranges = spec.range_calculator_cls(
-        granularity=granularity, quantization_target="weight" if is_weight else "activation", **extras
+        granularity=spec.granularity, quantization_target="weight" if is_weight else "activation", **extras
     )
     calculator = spec.qparam_calculator_cls(  # type: ignore[operator]
         **shared, qscheme=spec.qscheme, range_calculator=ranges, float_range=spec.float_range, **extras
     )
-    role = _Role(spec, name, is_weight, relu, fixed)
+    dynamic = isinstance(calculator, StatelessQParamsCalculatorBase) or _splits_batch(spec, is_weight)
     quantizer = spec.fake_quantize_cls(
-        **shared, qparams_calculator=calculator, n_bits=spec.n_bits, _role=role, **extras
+        **shared,
+        qparams_calculator=calculator,
+        n_bits=spec.n_bits,
+        _role=_Role(spec, name, is_weight, relu, dynamic, fixed),
+        **extras,
     )
     if unused := ranges._unclaimed & calculator._unclaimed & quantizer._unclaimed:
         warnings.warn(
@@ -67,19 +66,32 @@ def make_quantizer(
     return quantizer
 
 
-def _calculator(spec: QuantizationSpec, is_weight: bool, fixed: object) -> type[QParamsCalculatorBase]:
+def _filled_in(
+    spec: QuantizationSpec, is_weight: bool, channel_axis: int | None, reduction_axis: int | None, fixed: bool
+) -> QuantizationSpec:
     if fixed:
-        return StaticQParamsCalculator
-    varies = not is_weight and spec.granularity._splits_batch()
+        return spec.model_copy(
+            update={"granularity": PerTensorGranularity(), "qparam_calculator_cls": StaticQParamsCalculator}
+        )
+    granularity = spec.granularity._placed(channel_axis, reduction_axis)
+    return spec.model_copy(
+        update={"granularity": granularity, "qparam_calculator_cls": _calculator(spec, is_weight)}
+    )
+
+
+def _calculator(spec: QuantizationSpec, is_weight: bool) -> type[QParamsCalculatorBase]:
     chosen = spec.qparam_calculator_cls
     if isinstance(chosen, str):
-        if varies:
+        if _splits_batch(spec, is_weight):
             return DynamicQParamsCalculator
         return StaticQParamsCalculator if is_weight else MovingAverageQParamsCalculator
-    if varies and not issubclass(chosen, StatelessQParamsCalculatorBase):
+    if _splits_batch(spec, is_weight) and issubclass(chosen, RunningRangeMixin | StaticQParamsCalculator):
         raise ValueError(
             f"{chosen.__name__} keeps a scale from one batch for the next, but with {spec.granularity} the "
-            'groups of an activation belong to one batch. Use qparam_calculator_cls="dynamic", or a subclass '
-            "of StatelessQParamsCalculatorBase"
+            'groups of an activation belong to one batch. Use qparam_calculator_cls="dynamic"'
         )
     return chosen
+
+
+def _splits_batch(spec: QuantizationSpec, is_weight: bool) -> bool:
+    return not is_weight and spec.granularity._splits_batch()

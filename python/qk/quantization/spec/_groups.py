@@ -40,6 +40,21 @@ def per_group(value: Any, shape: Sequence[int], device: torch.device, what: str)
     return values.reshape(tuple(shape))
 
 
+def returned_pair(result: Any, method: str) -> tuple[Any, Any]:
+    """A third item is allowed and unused, as calculators written for coreai-opt return one."""
+    if not isinstance(result, tuple | list) or len(result) not in (2, 3):
+        raise RuntimeError(f"{method} must return a pair of tensors, not a {type(result).__name__}")
+    return result[0], result[1]
+
+
+def returned_range(
+    result: Any, shape: Sequence[int], device: torch.device, plugin: object, method: str
+) -> tuple[Tensor, Tensor]:
+    method = f"{type(plugin).__name__}.{method}"
+    low, high = returned_pair(result, method)
+    return per_group(low, shape, device, f"{method}'s min"), per_group(high, shape, device, f"{method}'s max")
+
+
 def extremes(x: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
     """Each group's least and greatest finite value, or (+inf, -inf) if it has none."""
     step = Step(0, 1, *layout)
@@ -51,7 +66,7 @@ def extremes(x: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
 
 def observe_range(low: Tensor, high: Tensor, step: Step, state: State) -> None:
     """Updates the state as a tensor with these extremes would."""
-    flat = State(*(tensor.view(-1) for tensor in state[:4]), None, state.enabled)  # type: ignore[union-attr]
+    flat = State(*(tensor.view(-1) for tensor in state[:4]))._replace(enabled=state.enabled)
     observe(
         torch.stack([low.flatten(), high.flatten()]), step._replace(axis=1, block_size=None, relu=False), flat
     )

@@ -81,10 +81,3 @@ class Stage(Registry):
 def replaces(stage: Stage, method: str) -> bool:
     """Whether any class outside qk defines the method, so that a kernel cannot stand in for it."""
     return any(method in vars(base) and not base.__module__.startswith("qk.") for base in type(stage).mro())
-
-
-def returned_pair(result: Any, method: str) -> tuple[Any, Any]:
-    """A third item is allowed and unused, as calculators written for coreai-opt return one."""
-    if not isinstance(result, tuple | list) or len(result) not in (2, 3):
-        raise RuntimeError(f"{method} must return a pair of tensors, not a {type(result).__name__}")
-    return result[0], result[1]

@@ -14,7 +14,7 @@ from qk.quantization.spec import _plugged, _signature
 from qk.quantization.spec._groups import group_shape, spread
 from qk.quantization.spec._registry import Stage, replaces
 from qk.quantization.spec.granularity import Layout, QuantizationGranularity
-from qk.quantization.spec.qparams_calculator import QParamsCalculatorBase, StatelessQParamsCalculatorBase
+from qk.quantization.spec.qparams_calculator import QParamsCalculatorBase
 
 if TYPE_CHECKING:
     from qk.quantization.spec.spec import QuantizationSpec
@@ -27,6 +27,7 @@ class _Role(NamedTuple):
     name: str
     is_weight: bool
     relu: bool
+    dynamic: bool
     fixed: tuple[float, int] | None
 
 
@@ -64,11 +65,10 @@ class FakeQuantizeImplBase(Stage, FakeQuantModule):
         super().__init__()
         self.dtype, self.granularity, self.target_dtype = dtype, granularity, target_dtype
         self.quant_min, self.quant_max, self.n_bits = quant_min, quant_max, n_bits
-        self.spec, self.name, self.is_weight, self.relu, fixed = _role
+        self.spec, self.name, self.is_weight, self.relu, self._dynamic, fixed = _role
         self._unclaimed = set(kwargs)
 
         self._fixed = fixed is not None
-        self._dynamic = not self._fixed and isinstance(qparams_calculator, StatelessQParamsCalculatorBase)
         self._own_range = replaces(qparams_calculator.range_calculator, "generate_min_max")
         self._own_update = replaces(qparams_calculator, "update_running_range")
         self._own_qparams = replaces(qparams_calculator, "compute_qparams")
@@ -91,7 +91,7 @@ class FakeQuantizeImplBase(Stage, FakeQuantModule):
 
     def forward(self, x: Tensor, *, relu: bool = False, observe: bool = True) -> Tensor:
         """For this call alone, `relu` applies a ReLU first, and `observe=False` leaves the state as it is."""
-        if self._step.update == "latest" and isinstance(x, Tensor) and not self._dynamic:
+        if not (self.is_weight or self._dynamic) and self._step.update == "latest" and isinstance(x, Tensor):
             observe = observe and x.numel() > 0  # the kernel would take an empty tensor's range to be [0, 0]
         return self._run(x, relu or self.relu, observe)
 

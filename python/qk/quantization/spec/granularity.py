@@ -149,7 +149,7 @@ _TYPES = {kind._TYPE: kind for kind in QuantizationGranularity.__subclasses__()}
 
 def _read_granularity(value: Any) -> QuantizationGranularity:
     """From itself, `{"type": "per_channel", "axis": 0}`, or a type's name alone."""
-    if isinstance(value, tuple(_TYPES.values())):
+    if isinstance(value, QuantizationGranularity) and type(value) is not QuantizationGranularity:
         return value
     fields = dict(value) if isinstance(value, Mapping) else {"type": value}
     if "type" not in fields:

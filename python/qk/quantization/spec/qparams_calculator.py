@@ -5,22 +5,23 @@ The built-in calculators only choose the kernel's options. Their methods are the
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from qk._training import Step, qparams_of
-from qk.quantization.spec._groups import per_group, updated_range
-from qk.quantization.spec._registry import Stage, returned_pair
+from qk._training import Step, qparams_of, unobserved_range
+from qk.quantization.spec._groups import returned_range, updated_range
+from qk.quantization.spec._registry import Stage
 from qk.quantization.spec.granularity import PerChannelGranularity, QuantizationGranularity
 from qk.quantization.spec.qscheme import QuantizationScheme
 from qk.quantization.spec.range_calculator import RangeCalculatorBase
 
+_RUNNING = ("running_min", "running_max")
 
-class QParamsCalculatorBase(Stage, nn.Module, ABC):
+
+class QParamsCalculatorBase(Stage, nn.Module):
     """Computes qparams from each tensor that is observed. A plug-in overrides `compute_qparams`.
 
     The arguments are the spec's, and become attributes.
@@ -70,9 +71,8 @@ class QParamsCalculatorBase(Stage, nn.Module, ABC):
 
         The range holds 0, has the spec's `float_range` applied, and keeps the tensor's dimensions.
         """
-        return qparams_of(
-            *(end.contiguous() for end in torch.broadcast_tensors(min_val, max_val)), self._step
-        )
+        low, high = torch.broadcast_tensors(min_val, max_val)
+        return qparams_of(low, high, self._step)
 
 
 class StatelessQParamsCalculatorBase(QParamsCalculatorBase):
@@ -82,11 +82,20 @@ class StatelessQParamsCalculatorBase(QParamsCalculatorBase):
 StatefulQParamsCalculatorBase = QParamsCalculatorBase
 
 
-class RunningRangeMixin(ABC):
-    """Keeps a range across batches. List it before `QParamsCalculatorBase`, and give `update_running_range`."""
+class RunningRangeMixin:
+    """Keeps a range across batches. List it before the base class, and give `update_running_range`."""
 
     running_min: Tensor
     running_max: Tensor
+    _buffers: Any
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        if type(self).update_running_range is RunningRangeMixin.update_running_range:
+            raise TypeError(f"{type(self).__name__} must define update_running_range")
+        super().__init__(*args, **kwargs)
+        # The quantizer keeps the range, and lends a copy of it for each call.
+        for name, end in zip(_RUNNING, unobserved_range(()).values(), strict=True):
+            self.register_buffer(name, end, persistent=False)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -94,25 +103,29 @@ class RunningRangeMixin(ABC):
         if QParamsCalculatorBase in order[: order.index(RunningRangeMixin)]:
             raise TypeError(f"{cls.__name__} must list RunningRangeMixin before QParamsCalculatorBase")
 
-    @abstractmethod
     def update_running_range(self, min_val: Tensor, max_val: Tensor) -> tuple[Tensor, Tensor]:
         """The new range, from this batch's and `running_min` and `running_max`. The first batch skips it."""
+        raise NotImplementedError
 
     def compute_qparams(self, tensor: Tensor, min_val: Tensor, max_val: Tensor) -> tuple[Tensor, Tensor]:
         first = self.running_min > self.running_max
         if torch.compiler.is_compiling() or not first.all():
-            self.running_min = torch.where(first, min_val, self.running_min)
-            self.running_max = torch.where(first, max_val, self.running_max)
-            method = f"{type(self).__name__}.update_running_range"
-            low, high = returned_pair(self.update_running_range(min_val, max_val), method)
-            min_val = torch.where(
-                first, min_val, per_group(low, first.shape, first.device, f"{method}'s min")
+            self._hold(
+                torch.where(first, min_val, self.running_min), torch.where(first, max_val, self.running_max)
             )
-            max_val = torch.where(
-                first, max_val, per_group(high, first.shape, first.device, f"{method}'s max")
-            )
-        self.running_min, self.running_max = min_val, max_val
+            updated = self.update_running_range(min_val, max_val)
+            low, high = returned_range(updated, min_val.shape, min_val.device, self, "update_running_range")
+            min_val, max_val = torch.where(first, min_val, low), torch.where(first, max_val, high)
+        self._hold(min_val, max_val)
         return super().compute_qparams(tensor, min_val, max_val)  # type: ignore[misc,no-any-return]
+
+    def _hold(self, min_val: Tensor, max_val: Tensor) -> None:
+        """In place, since compiled code cannot always assign to a module."""
+        for name, end in zip(_RUNNING, (min_val, max_val), strict=True):
+            if self._buffers[name].shape != end.shape:
+                with torch.inference_mode(False):
+                    self._buffers[name] = torch.empty(end.shape, dtype=torch.float32, device=end.device)
+            self._buffers[name].copy_(end)
 
 
 @QParamsCalculatorBase.register("static")

@@ -10,6 +10,7 @@ from pydantic import SerializeAsAny, field_validator
 
 from qk.quantization._names import look_up
 from qk.quantization._settings import Value, as_number
+from qk.quantization.spec._registry import Registry
 from qk.quantization.spec.fake_quantize import FakeQuantizeImplBase
 from qk.quantization.spec.granularity import (
     PerChannelGranularity,
@@ -23,7 +24,7 @@ from qk.quantization.spec.range_calculator import MinMaxRangeCalculator, RangeCa
 
 _BITS = {"int2": 2, "uint2": 2, "int4": 4, "uint4": 4, "int8": 8, "uint8": 8, "int16": 16}
 _DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in _BITS}
-_PLUGINS = {
+_PLUGINS: dict[str, type[Registry]] = {
     "qparam_calculator_cls": QParamsCalculatorBase,
     "range_calculator_cls": RangeCalculatorBase,
     "fake_quantize_cls": FakeQuantizeImplBase,
