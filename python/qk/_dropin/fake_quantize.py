@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -21,7 +22,8 @@ from qk._training import FakeQuantModule, State, Step
 from qk._training.state import QPARAMS, replace
 
 
-class FakeQuantize(WithArgs, FakeQuantModule):
+# ABC comes first, as in the hosts' classes, or Python would not let `accelerate` swap one for the other.
+class FakeQuantize(ABC, WithArgs, FakeQuantModule):
     """`torch.ao.quantization.FakeQuantize`, with the same arguments, results and checkpoints.
 
     Args:
@@ -110,7 +112,7 @@ class FakeQuantize(WithArgs, FakeQuantModule):
             return super()._observe(x, step, state)
         if self._real_flags.is_on("observer_enabled") if torch.compiler.is_exporting() else state.enabled:
             self.activation_post_process(x)
-            for name, value in zip(QPARAMS, self.calculate_qparams(), strict=True):
+            for name, value in zip(QPARAMS, self.activation_post_process.calculate_qparams(), strict=True):
                 self._store(name, value.detach())
         return self.scale, self.zero_point
 

@@ -39,9 +39,10 @@ class LearnableFakeQuantize(FakeQuantize):
         use_grad_scaling: bool = False,
         **kwargs: Any,
     ) -> None:
+        self._sized = False
+        self._shards: dict[str, Any] = {}
         super().__init__(observer, quant_min, quant_max, **kwargs)
         self.use_grad_scaling = use_grad_scaling
-        self._shards: dict[str, Any] = {}
         symmetric = self.qscheme in SYMMETRIC
         zero_point = symmetric_zero_point(self.activation_post_process) if symmetric else 0
         self.zero_point = nn.Parameter(torch.full_like(self.scale, zero_point), requires_grad=not symmetric)
@@ -69,9 +70,10 @@ class LearnableFakeQuantize(FakeQuantize):
         super()._choose_stages()
         self._fused = False
 
-    def _usable(self, scale: Tensor, zero_point: Tensor) -> tuple[Tensor, Tensor]:
+    def _usable(self, scale: Tensor, zero_point: Tensor, eps: Any = None) -> tuple[Tensor, Tensor]:
         """An optimizer's step may leave the scale negative, or the zero point out of range."""
-        eps = getattr(self.activation_post_process, "eps", _EPS)
+        if eps is None:
+            eps = getattr(self.activation_post_process, "eps", _EPS)
         return scale.detach().float().clamp(min=eps), zero_point.detach().float().clamp(*self._step[:2])
 
     def _observe(self, x: Tensor, step: Step, state: State) -> tuple[Tensor, Tensor]:
@@ -85,10 +87,9 @@ class LearnableFakeQuantize(FakeQuantize):
         else:
             scale, zero_point = super()._observe(x, step, state)
         scale, zero_point = self._usable(scale, zero_point)
-        if not torch.compiler.is_exporting():
-            with torch.no_grad():
-                self.scale.copy_(scale)
-                self.zero_point.copy_(zero_point)
+        with torch.no_grad():
+            self.scale.copy_(scale)
+            self.zero_point.copy_(zero_point)
         return scale, zero_point
 
     def _fake_quant(
@@ -107,14 +108,34 @@ class LearnableFakeQuantize(FakeQuantize):
     def _frozen_qparams(self) -> tuple[Tensor, Tensor]:
         return self.calculate_qparams()
 
-    def _size(self, shape: tuple[int, ...], x: Tensor) -> None:
+    def _state_for(self, x: Tensor, step: Step) -> State | None:
+        if torch.compiler.is_dynamo_compiling() and self._min_max and not self._sized and x.numel():
+            shape = step.groups(x)
+            if shape is not None:
+                _size_before_tracing(self, int(shape[0]))
+        return super()._state_for(x, step)
+
+    def _resize(self, shape: tuple[int, ...]) -> None:
         wrapped = self._shards or DistributedDataParallel._active_ddp_module is not None
-        if wrapped and self.scale.numel() == 1 and shape != (1,):
+        if wrapped and self.scale.shape != shape:
             raise RuntimeError(
                 "LearnableFakeQuantize's parameters have no channel count yet, and cannot get one inside "
                 "DDP or FSDP. Pass num_channels=, or run the model once before wrapping it"
             )
-        super()._size(shape, x)
+        self._sized = True
+        super()._resize(shape)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        # What the next forward pass would clamp is not damage. Nor is a FakeQuantize's integer zero point.
+        saved = [state_dict.get(prefix + name) for name in QPARAMS]
+        if all(isinstance(value, Tensor) and not value.is_complex() for value in saved):
+            for name, value, usable in zip(
+                QPARAMS, saved, self._usable(*saved, torch.finfo(torch.float32).tiny), strict=True
+            ):
+                state_dict[prefix + name] = usable.where(value.isfinite(), torch.nan)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _follows_range(self) -> Tensor:
         return self.observer_enabled != 0 if self._shards else super()._follows_range()
@@ -125,6 +146,17 @@ class LearnableFakeQuantize(FakeQuantize):
         if (shard := self._shards.get(name)) is not None:
             value = value.to(shard.dtype).view_as(wanted)
             shard.copy_(torch.where(_sharded_like(shard, wanted), _sharded_like(shard, value), shard))
+
+
+def _size_before_tracing(module: LearnableFakeQuantize, channels: int) -> None:
+    """Compiled code cannot reshape a parameter, so the compiler runs this for real, before it reads any."""
+    if module.scale.numel() == 1 and module.activation_post_process.min_val.numel() == 0:
+        module._resize((channels,))
+    module._sized = True
+
+
+# As torch.compiler.assume_constant_result marks it, without importing the compiler.
+_size_before_tracing._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _whole(tensor: Any) -> Tensor:

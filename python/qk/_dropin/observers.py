@@ -104,7 +104,8 @@ class Observer(WithArgs, ExactBuffers):
             size_range(self, shape, self.eps.device)
         state = State.around(self.min_val, self.max_val, self.eps)
         if not (torch.compiler.is_exporting() or torch.jit.is_tracing()):
-            state = state._replace(enabled=recompute.unless_repeated(self.eps.new_ones(1, dtype=torch.uint8)))
+            on = self.eps.new_ones(1, dtype=torch.uint8)
+            state = state._replace(enabled=recompute.unless_repeated(on, self.eps))
         observe(values, step, state)
         return x
 

@@ -104,10 +104,27 @@ class FakeQuantModule(ExactBuffers):
         if compiling or recompute.may_be_checkpointed():
             return self._run_repeatably(x, step, state)
         keep_ranges_local()
-        if not self._fused or forward_ad._current_level >= 0:
+        if not self._fused or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
             return self._run_in_stages(x, step, state)
         enabled: Any = self._buffers["fake_quant_enabled"]
         return observe_and_fake_quant(x, step, state, enabled)
+
+    def _qparams_in_use(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Copies of the scale, zero point and fake-quant flag, which a recomputation gets again."""
+        present = self.scale, self.zero_point, self.fake_quant_enabled
+        if torch.compiler.is_compiling():
+            repeatable = not torch.compiler.is_exporting()
+        else:
+            repeatable = recompute.may_be_checkpointed() and not torch.jit.is_tracing()
+        return recompute.as_at_first(*present) if repeatable else recompute.copies(*present)
+
+    def train(self, mode: bool = True) -> Any:
+        # Compiled code that sizes the state in inference mode leaves tensors that nothing else may update.
+        for module in self.modules() if mode else ():
+            for name, buffer in module._buffers.items():
+                if name in (*RANGE, *QPARAMS) and buffer is not None and buffer.is_inference():
+                    replace(module, name, buffer.clone())
+        return super().train(mode)
 
     # What a subclass may override.
 
@@ -170,12 +187,12 @@ class FakeQuantModule(ExactBuffers):
     def _run_in_stages(self, x: Tensor, step: Step, state: State) -> Tensor:
         """With public ops only, as an exported program must be."""
         scale, zero_point = self._observe(x.detach(), step, state)
-        return self._fake_quant(x, step, scale.clone(), zero_point.clone(), self.fake_quant_enabled.clone())
+        return self._fake_quant(x, step, *recompute.copies(scale, zero_point, self.fake_quant_enabled))
 
     def _run_repeatably(self, x: Tensor, step: Step, state: State) -> Tensor:
         """The same ops in a checkpoint's two passes, as selective checkpointing and compiled code require."""
         if state.enabled is not None:
-            state = state._replace(enabled=recompute.unless_repeated(state.enabled))
+            state = state._replace(enabled=recompute.unless_repeated(state.enabled, self.fake_quant_enabled))
         scale, zero_point = self._observe(x.detach(), step, state)
         return self._fake_quant(x, step, *recompute.as_at_first(scale, zero_point, self.fake_quant_enabled))
 

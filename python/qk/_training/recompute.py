@@ -16,7 +16,6 @@ import inspect
 import sys
 import warnings
 import weakref
-from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
 from types import FrameType
@@ -49,17 +48,14 @@ class _Tape:
     """One region's snapshots. Each module has its own list, as a compiler may reorder unrelated calls."""
 
     def __init__(self) -> None:
-        self._written: dict[int, list[Snapshot]] = defaultdict(list)
+        self.written: dict[int, list[Snapshot]] = {}
         self._unread: dict[int, Iterator[Snapshot]] = {}
         self._reader: object = None
-
-    def write(self, module: int, snapshot: Snapshot) -> None:
-        self._written[module].append(snapshot)
 
     def read(self, module: int, reader: object) -> Snapshot:
         if reader != self._reader:  # a region is recomputed once for each backward pass
             self._reader = reader
-            self._unread = {key: iter(snapshots) for key, snapshots in self._written.items()}
+            self._unread = {key: iter(snapshots) for key, snapshots in self.written.items()}
         if (snapshot := next(self._unread.get(module, iter(())), None)) is None:
             raise RuntimeError(
                 "qk: a checkpointed function called a fake-quant module that it did not call, or called less "
@@ -73,12 +69,12 @@ def _tape_of(region: Any) -> _Tape:
     return tape
 
 
-class _Regions(NamedTuple):
-    """The innermost recomputation, if any, and the regions inside it that are on their first pass."""
+class _Call(NamedTuple):
+    """Where a module is being called."""
 
-    first_passes: list[Any]
-    repeated: Any = None
-    reader: object = None
+    first_passes: list[list[Snapshot]]  # its list in each region that will be recomputed
+    repeated: _Tape | None = None  # the innermost region that is being recomputed now
+    reader: object = None  # and which recomputation of it this is
 
 
 def _hooks_innermost_first() -> list[Any]:
@@ -116,34 +112,37 @@ def _compiler_is_capturing() -> bool:
     )
 
 
-def _regions() -> _Regions:
-    first_passes: list[Any] = [*_functions_in_forward()]
+def _locate(module: int) -> _Call:
+    first_passes = [_tape_of(context).written.setdefault(module, []) for context in _functions_in_forward()]
     for pack in _hooks_innermost_first():
         if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
             continue
         cells = zip(pack.__code__.co_freevars, pack.__closure__, strict=True)
         held = {name: cell.cell_contents for name, cell in cells}
         if "target_frame_ref" in held:
-            return _Regions(first_passes, held["target_frame_ref"](), weakref.ref(pack))
+            return _Call(first_passes, _tape_of(held["target_frame_ref"]()), weakref.ref(pack))
         if "frame" not in held:
             raise RuntimeError(
                 f"qk cannot follow non-reentrant checkpoints in torch {torch.__version__}, and would observe "
                 "twice. Pass use_reentrant=True, or upgrade qk"
             )
-        first_passes.append(held["frame"])
-    node = torch._C._current_autograd_node()
-    if hasattr(node, "_qk_tape"):
-        return _Regions(first_passes, node, _backward_pass())
-    return _Regions(first_passes)
+        first_passes.append(_tape_of(held["frame"]).written.setdefault(module, []))
+    tape = getattr(torch._C._current_autograd_node(), "_qk_tape", None)
+    if tape is not None and module in tape.written:
+        return _Call(first_passes, tape, _backward_pass())
+    return _Call(first_passes)
 
 
-def _unless_repeated(observer_enabled: Tensor) -> Tensor:
+# In both ops, one of the module's buffers names it. With a number, no two could share compiled code.
+
+
+def _unless_repeated(observer_enabled: Tensor, name: Tensor) -> Tensor:
     """The observer's flag, but off in a recomputation."""
     keep_ranges_local()  # the one place where compiled code can
-    regions = _regions()
-    if regions.repeated is not None:
+    call = _locate(id(name))
+    if call.repeated is not None:
         return torch.zeros_like(observer_enabled)
-    if regions.first_passes and observer_enabled.is_cuda and _compiler_is_capturing():
+    if call.first_passes and observer_enabled.is_cuda and _compiler_is_capturing():
         warnings.warn(
             "qk: a checkpointed function was compiled with CUDA graphs, which will observe its input twice. "
             "Compile around the checkpoint, or without CUDA graphs",
@@ -160,16 +159,15 @@ def _unless_repeated(observer_enabled: Tensor) -> Tensor:
 
 def _as_at_first(scale: Tensor, zero_point: Tensor, enabled: Tensor) -> Snapshot:
     """Copies of the arguments; in a recomputation, of those that the repeated call had."""
-    module = id(enabled)  # a tensor can name the module without making its compiled code differ from others'
-    snapshot, regions = (scale, zero_point, enabled), _regions()
-    if regions.repeated is not None:
-        snapshot = _tape_of(regions.repeated).read(module, regions.reader)
-    for region in regions.first_passes:
-        _tape_of(region).write(module, _copy(*snapshot))
-    return _copy(*snapshot)
+    snapshot, call = (scale, zero_point, enabled), _locate(id(enabled))
+    if call.repeated is not None:
+        snapshot = call.repeated.read(id(enabled), call.reader)
+    for snapshots in call.first_passes:
+        snapshots.append(copies(*snapshot))
+    return copies(*snapshot)
 
 
-def _copy(scale: Tensor, zero_point: Tensor, enabled: Tensor) -> Snapshot:
+def copies(scale: Tensor, zero_point: Tensor, enabled: Tensor) -> Snapshot:
     return scale.clone(), zero_point.clone(), enabled.clone()
 
 
@@ -184,7 +182,9 @@ def _never_recomputed(scale: Tensor, zero_point: Tensor, enabled: Tensor) -> Sna
     with torch._C._AutoDispatchBelowAutograd():
         snapshot: Snapshot = as_at_first(scale, zero_point, enabled)
     for node in islice(reversed(nodes), len(nodes) - before):
-        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        for kept in (node, *node.all_input_nodes):  # the state too, in case later code reads it
+            if kept.op == "call_function":
+                kept.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     return snapshot
 
 
@@ -200,14 +200,14 @@ def _define(schema: str, kernel: Any, autograd: Any, fake: Any) -> Any:
 
 
 unless_repeated = _define(
-    "_unless_repeated(Tensor observer_enabled) -> Tensor",
+    "_unless_repeated(Tensor observer_enabled, Tensor name) -> Tensor",
     _unless_repeated,
     torch.library.fallthrough_kernel,
-    torch.empty_like,
+    lambda observer_enabled, name: torch.empty_like(observer_enabled),
 )
 as_at_first = _define(
     "_as_at_first(Tensor scale, Tensor zero_point, Tensor enabled) -> (Tensor, Tensor, Tensor)",
     _as_at_first,
     _never_recomputed,
-    _copy,
+    copies,
 )

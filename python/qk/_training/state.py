@@ -18,6 +18,8 @@ RANGE = ("min_val", "max_val")
 QPARAMS = ("scale", "zero_point")
 FLAGS = ("fake_quant_enabled", "observer_enabled")
 
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
 
 def unobserved_range(shape: tuple[int, ...], device: torch.device | None = None) -> dict[str, Tensor]:
     """The two buffers by name. The shape is () per tensor, and (0,) if it is not yet known."""
@@ -39,9 +41,11 @@ def size_range(owner: nn.Module, shape: tuple[int, ...], device: torch.device) -
 
 
 def expect_floats(module: nn.Module, x: Tensor) -> None:
-    if not (isinstance(x, Tensor) and x.is_floating_point()):
+    if not (isinstance(x, Tensor) and x.dtype in _FLOATS):
         what = f"has dtype {x.dtype}" if isinstance(x, Tensor) else f"is of type {type(x).__name__}"
-        raise RuntimeError(f"{type(module).__name__}: x {what}, but must be a floating-point tensor")
+        raise RuntimeError(
+            f"{type(module).__name__}: x {what}, but must be float32, bfloat16, float16 or float64"
+        )
 
 
 def refuse_shape(module: nn.Module, sized: Sequence[int], needed: Sequence[int], x: Tensor) -> None:
@@ -69,7 +73,7 @@ def prepare_to_load(
     saved = {name: state_dict[key] for name, (_, key) in places.items() if key in state_dict}
     try:
         saved = {name: _converted(name, value, own[name]) for name, value in saved.items()}
-        saved = _fitted(saved, own, per_tensor=step.axis is None and step.block_size is None)
+        saved = _fitted(saved, own, step)
         if not any(value.is_meta for value in saved.values()):
             _check_values(saved, step)
     except _Damaged as fault:
@@ -98,7 +102,7 @@ def _converted(name: str, value: Any, own: Tensor) -> Tensor:
     return converted
 
 
-def _fitted(saved: dict[str, Tensor], own: Mapping[str, Tensor], per_tensor: bool) -> dict[str, Tensor]:
+def _fitted(saved: dict[str, Tensor], own: Mapping[str, Tensor], step: Step) -> dict[str, Tensor]:
     """The saved tensors, in the shapes that the module will have."""
     for first, second in (RANGE, QPARAMS):
         if (first in saved) != (second in saved):
@@ -107,7 +111,7 @@ def _fitted(saved: dict[str, Tensor], own: Mapping[str, Tensor], per_tensor: boo
             shapes = f"{list(saved[first].shape)} and {list(saved[second].shape)}"
             raise _Damaged(f"{first} and {second} have shapes {shapes}, but must have the same")
 
-    fitted = dict(saved)
+    fitted, per_tensor = dict(saved), step.axis is None and step.block_size is None
     for name, value in saved.items():
         if per_tensor or name not in (*RANGE, *QPARAMS):
             if value.numel() != 1:
@@ -115,6 +119,8 @@ def _fitted(saved: dict[str, Tensor], own: Mapping[str, Tensor], per_tensor: boo
             fitted[name] = value if value.shape == own[name].shape else value.reshape(own[name].shape)
     if per_tensor or (shape := _agreed_shape(saved, own)) is None:
         return fitted
+    if 0 in shape or (len(shape) != 1 if step.axis is not None else not shape):
+        raise _Damaged(f"it has shape {list(shape)}, but must have one element for each channel or block")
 
     # What was saved before its first tensor takes the shape that the rest has.
     if "min_val" in saved and saved["min_val"].numel() == 0:
@@ -134,10 +140,7 @@ def _agreed_shape(saved: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> tup
     if len(set(shapes.values())) > 1:
         listed = ", ".join(f"{what} has shape {list(shape)}" for what, shape in shapes.items())
         raise _Damaged(f"the channel counts differ: {listed}")
-    shape = next(iter(shapes.values()), None)
-    if shape is not None and (not shape or 0 in shape):
-        raise _Damaged(f"{next(iter(shapes))} has shape {list(shape)}, but must have one element per channel")
-    return shape
+    return next(iter(shapes.values()), None)
 
 
 def _check_values(saved: Mapping[str, Tensor], step: Step) -> None:

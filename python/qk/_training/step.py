@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import Function
 
 from qk._autograd import _Masked
 
 _observe = torch.ops.qk.observe.default
 _gated_fake_quant = torch.ops.qk.gated_fake_quant.default
-_observe_fake_quant = torch.ops.qk._observe_fake_quant.default
 
 
 class Step(NamedTuple):
@@ -114,24 +114,34 @@ def qparams_of(
 
 class _Fused(_Masked):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, arguments: tuple[Any, ...], _: None) -> Any:  # type: ignore[override]
-        y, mask = _observe_fake_quant(x, *arguments, True)
+    def forward(ctx: Any, x: Tensor, arguments: tuple[Any, ...]) -> Any:  # type: ignore[override]
+        y, mask = _observe_fake_quant(x, *arguments)
         ctx.save_for_backward(mask)
         ctx.strides = y.stride()
         return y
 
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        masked = _Masked.apply if grad.requires_grad else _straight_through
+        return masked(grad, *ctx.saved_tensors, ctx.strides), None
+
+
+# A small tensor's step is mostly Python, so this path skips torch's wrappers: those of the ops, and that of
+# Function.apply, which is there for torch.func.
+_observe_fake_quant = torch.ops.qk._observe_fake_quant.default._op
+_straight_through = torch.ops.qk._straight_through.default._op
+_apply_fused = super(Function, _Fused).apply  # type: ignore[misc]
+
 
 def observe_and_fake_quant(x: Tensor, step: Step, state: State, enabled: Tensor) -> Tensor:
-    """`observe` and then `fake_quant`, in one kernel. Not for tracing: the op is private."""
+    """`observe` and then `fake_quant`, in one kernel. For plain eager calls only."""
     min_val, max_val, scale, zero_point, eps, observing = state
+    low, high, axis, blocks, update, constant, midpoint, range_min, range_max, relu, divide = step
+    with_mask = x.requires_grad and torch.is_grad_enabled()
     arguments = (
-        *(min_val, max_val, scale, zero_point, *step[:7], eps),
-        *(step.range_min, step.range_max, observing, step.relu, enabled, step.divide),
-    )
-    y: Tensor
-    if x.requires_grad and torch.is_grad_enabled():
-        y = _Fused.apply(x, arguments, None)
-    else:
-        y = _observe_fake_quant(x, *arguments, False)[0]
-    torch._C._increment_version((min_val, max_val, scale, zero_point))
+        min_val, max_val, scale, zero_point, low, high, axis, blocks, update, constant, midpoint, eps,
+        range_min, range_max, observing, relu, enabled, divide, with_mask,
+    )  # fmt: skip
+    y: Tensor = _apply_fused(x, arguments) if with_mask else _observe_fake_quant(x, *arguments)[0]
+    torch._C._increment_version(state[:4])
     return y
