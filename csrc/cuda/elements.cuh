@@ -15,6 +15,14 @@ struct alignas(kCount * sizeof(Stored) < 16 ? kCount * sizeof(Stored) : 16) Pack
   Stored element[kCount];
 };
 
+template <class To, class From>
+__device__ __forceinline__ To same_bytes(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  __builtin_memcpy(&to, &from, sizeof to);
+  return to;
+}
+
 // Calls `visit` with a value of the type in which `dtype` stores a T.
 template <class T, class Visitor>
 __device__ __forceinline__ void visit_stored(DType dtype, Visitor&& visit) {

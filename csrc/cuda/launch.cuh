@@ -1,4 +1,4 @@
-// Every kernel is a grid of independent warps: they use shuffles and warp barriers, and no block barrier.
+// Every kernel is a grid of warps. They are independent, unless a team in teams.cuh spans several.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -14,6 +14,10 @@ inline constexpr int kWarp = 32;
 inline constexpr int kBlockWarps = 8;
 inline constexpr int kBlockThreads = kWarp * kBlockWarps;
 inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
+
+// Three blocks keep 48 KB of float32 loads in flight on a multiprocessor, and allow 80 registers a thread.
+// Left to choose, the compiler spills to reach four.
+inline constexpr int kLeastResidentBlocks = 3;
 
 __device__ inline int lane_index() { return threadIdx.x % kWarp; }
 __device__ inline int64_t warp_index() { return int64_t{blockIdx.x} * kBlockWarps + threadIdx.x / kWarp; }

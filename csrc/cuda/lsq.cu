@@ -1,58 +1,48 @@
 // LSQ's gradients. Each sum is formed by a fixed tree of threads, with no atomics, so it is repeatable.
-//
-// A team of up to 32 lanes takes one chunk of one group. With one chunk to a group, the team writes the
-// gradient. Otherwise it writes to the workspace, and a second kernel adds up the chunks.
 
 #include "cuda/lsq.h"
 
-#include <bit>
-
-#include "cuda/launch.cuh"
+#include "cuda/chunks.cuh"
 #include "cuda/parameters.cuh"
-#include "cuda/reduction.cuh"
+#include "cuda/switches.cuh"
 
 namespace qk::cuda {
 namespace {
 
 constexpr int kSums = 2;
-constexpr int64_t kEnoughThreads = 1 << 18;  // to fill the largest GPU
-constexpr int64_t kLeastTurns = 8;           // a thread's share is not split below this many members
+
+struct Totals {
+  double of[kSums];  // the scale, and the zero point
+
+  __device__ void merge(const Totals& other) {
+    for (int p = 0; p < kSums; ++p) of[p] += other.of[p];
+  }
+};
 
 struct Pass {
   Options options;
   Streams streams;
   Parameters parameters;
+  Parameter gate;
   Reduction reduction;
-  int team_shift;  // a team has 2^team_shift lanes
-  Divisor groups;
-  int64_t chunks;
+  Chunks chunks;
   bool one_preparation;  // a group shares the other parameter too
   double* sums[kSums];   // null for one that another pass forms
-  double* workspace;     // [sum][group][chunk]
+  Totals* partials;      // [group][chunk]
 
-  __device__ double* partials(int sum, int64_t group) const {
-    return workspace + (sum * groups.value() + group) * chunks;
-  }
-
-  __device__ void write(int64_t group, const double (&totals)[kSums]) const {
+  __device__ void write(int64_t group, const Totals& totals) const {
     int64_t offsets[kSums];
     parameters.locate<kSums>(reduction.element(group, 0), offsets);
     for (int p = 0; p < kSums; ++p) {
-      if (sums[p]) sums[p][offsets[p]] = totals[p];
+      if (sums[p]) sums[p][offsets[p]] = totals.of[p];
     }
   }
 };
 
-__device__ void add_across_lanes(double (&totals)[kSums], int lanes) {
-  for (int distance = lanes / 2; distance > 0; distance /= 2) {
-    for (double& total : totals) total += __shfl_xor_sync(kAllLanes, total, distance);
-  }
-}
-
 // A member is a Pack or, with kCount of 1, an element.
 template <class Real, int kCount>
 __device__ __forceinline__ void add_member(const Streams& s, int64_t index, const Lsq<Real>& formula,
-                                           const ScalarParams<Lsq<Real>>& p, double (&totals)[kSums]) {
+                                           const ScalarParams<Lsq<Real>>& p, Totals& totals) {
   visit_stored<Real>(s.in_dtype, [&](auto stored) {
     using Stored = decltype(stored);
     using Member = Pack<Stored, kCount>;
@@ -65,52 +55,39 @@ __device__ __forceinline__ void add_member(const Streams& s, int64_t index, cons
       scale += d.scale;
       zero_point += d.zero_point;
     }
-    totals[0] += scale;
-    totals[1] += zero_point;
+    totals.merge({scale, zero_point});
     if (s.out) *reinterpret_cast<Member*>(static_cast<Stored*>(s.out) + index) = grad;
   });
 }
 
 template <class Real, int kCount>
 __global__ void __launch_bounds__(kBlockThreads) sum_chunks(const __grid_constant__ Pass a) {
-  const int lanes = 1 << a.team_shift, lane = lane_index() & (lanes - 1);
-  int64_t chunk = (warp_index() * kWarp + lane_index()) >> a.team_shift;
-  const int64_t group = a.groups.take_digit(chunk);
-  const bool active = chunk < a.chunks;
-
-  const Lsq<Real> formula(a.options);
+  const Chunks::Share share = a.chunks.share();
+  const Lsq<Real> formula(behind_gate(a.options, a.gate));
   ScalarParams<Lsq<Real>> p;
   const auto prepare = [&](int64_t index) {
     a.parameters.prepare<Forms<Lsq<Real>>>(a.options, index,
                                            [&](const auto&, const auto& prepared) { p = prepared; });
   };
-  if (a.one_preparation) prepare(a.reduction.element(group, 0));
+  if (a.one_preparation) prepare(a.reduction.element(share.group, 0));
 
-  double totals[kSums] = {};
-  for (int64_t member = chunk * lanes + lane; active && member < a.reduction.members;
-       member += a.chunks * lanes) {
-    const int64_t index = a.reduction.element(group, member);
+  Totals totals{};
+  for (int64_t member = share.first; share.active && member < a.reduction.members; member += share.step) {
+    const int64_t index = a.reduction.element(share.group, member);
     if (index < 0) continue;
     if (!a.one_preparation) prepare(index);
     add_member<Real, kCount>(a.streams, index, formula, p, totals);
   }
-  add_across_lanes(totals, lanes);
+  totals = a.chunks.fold(totals);
 
-  if (!active || lane != 0) return;
-  if (a.chunks == 1) return a.write(group, totals);
-  for (int sum = 0; sum < kSums; ++sum) a.partials(sum, group)[chunk] = totals[sum];
+  if (!share.leads) return;
+  if (a.chunks.count() == 1) return a.write(share.group, totals);
+  a.partials[share.group * a.chunks.count() + share.chunk] = totals;
 }
 
-// A warp for each group.
 __global__ void __launch_bounds__(kBlockThreads) sum_groups(const __grid_constant__ Pass a) {
-  const int64_t group = warp_index();
-  if (group >= a.groups.value()) return;
-  double totals[kSums] = {};
-  for (int64_t chunk = lane_index(); chunk < a.chunks; chunk += kWarp) {
-    for (int sum = 0; sum < kSums; ++sum) totals[sum] += a.partials(sum, group)[chunk];
-  }
-  add_across_lanes(totals, kWarp);
-  if (lane_index() == 0) a.write(group, totals);
+  a.chunks.merge(a.partials, a.reduction.groups, Totals{},
+                 [&](int64_t group, const Totals& totals) { a.write(group, totals); });
 }
 
 // Whether parameter `other` is constant over each of parameter `slot`'s groups.
@@ -121,15 +98,8 @@ bool constant_over(const Nest& nest, int other, int slot) {
 }
 
 Pass plan_pass(const Job& job, int slot) {
-  const Reduction reduction(job.nest, slot, aligned(job.streams));
-  Pass pass{job.options, job.streams, Parameters(job), reduction};
-  const int64_t lanes = reduction.members_are_neighbours
-                            ? std::bit_ceil<uint64_t>(std::min<int64_t>(reduction.members, kWarp))
-                            : 1;
-  pass.team_shift = std::countr_zero<uint64_t>(lanes);
-  pass.groups = Divisor(reduction.groups);
-  pass.chunks = std::max<int64_t>(
-      1, std::min(kEnoughThreads / (reduction.groups * lanes), reduction.members / (lanes * kLeastTurns)));
+  const Reduction reduction(job.nest, slot, aligned(job.streams) ? kPack : 1);
+  Pass pass{job.options, job.streams, Parameters(job), job.gate, reduction, Chunks(reduction)};
   pass.one_preparation = constant_over(job.nest, 1 - slot, slot);
   pass.sums[slot] = job.sums[slot];
   return pass;
@@ -157,22 +127,22 @@ auto chunk_kernel(const Pass& pass) {
 
 }  // namespace
 
-int64_t lsq_workspace_size(const Job& job) {
-  int64_t size = 0;
+int64_t lsq_workspace_bytes(const Job& job) {
+  int64_t partials = 0;
   for_each_pass(job, [&](const Pass& pass) {
-    if (pass.chunks > 1) size = std::max(size, kSums * pass.groups.value() * pass.chunks);
+    if (pass.chunks.count() > 1) partials = std::max(partials, pass.reduction.groups * pass.chunks.count());
   });
-  return size;
+  return partials * sizeof(Totals);
 }
 
-void run_lsq(const Job& job, double* workspace, Stream stream) {
+void run_lsq(const Job& job, void* workspace, Stream stream) {
   for_each_pass(job, [&](Pass pass) {
-    pass.workspace = workspace;
-    const int64_t threads = pass.groups.value() * pass.chunks << pass.team_shift;
+    pass.partials = static_cast<Totals*>(workspace);
     launch_warps(
         job.streams.in_dtype == DType::kFloat64 ? chunk_kernel<double>(pass) : chunk_kernel<float>(pass),
-        ceil_div(threads, kWarp), stream, pass);
-    if (pass.chunks > 1) launch_warps(sum_groups, pass.groups.value(), stream, pass);
+        pass.chunks.warps(), stream, pass);
+    if (pass.chunks.count() == 1) return;
+    launch_warps(sum_groups, pass.chunks.merging_warps(pass.reduction.groups), stream, pass);
   });
 }
 

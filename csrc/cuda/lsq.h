@@ -4,7 +4,7 @@
 
 namespace qk::cuda {
 
-int64_t lsq_workspace_size(const Job& job);
-void run_lsq(const Job& job, double* workspace, Stream stream);
+int64_t lsq_workspace_bytes(const Job& job);
+void run_lsq(const Job& job, void* workspace, Stream stream);
 
 }  // namespace qk::cuda

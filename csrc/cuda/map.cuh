@@ -2,18 +2,16 @@
 #pragma once
 
 #include "cuda/parameters.cuh"
+#include "cuda/switches.cuh"
 #include "cuda/tile.cuh"
 
 namespace qk::cuda {
-
-// Three blocks keep 48 KB of float32 loads in flight on a multiprocessor, and allow 80 registers a thread.
-// Left to choose, the compiler spills to reach four.
-inline constexpr int kLeastResidentBlocks = 3;
 
 struct MapArguments {
   Options options;
   Streams streams;
   Parameters parameters;
+  Parameter gate;
   int64_t begin, end;
   // For map_tiles, which sees the tensor as a matrix with rows of this many tiles' widths.
   Divisor tiles_across;
@@ -48,6 +46,14 @@ using OutOf =
     decltype(evaluate(std::declval<Formula>(), {}, typename Formula::In{}, typename Formula::In{}, true)
                  .value);
 
+template <class Formula>
+concept Gated = std::is_same_v<Formula, FakeQuant<typename Formula::In>>;
+
+template <class Formula>
+__device__ __forceinline__ Options options_for(const MapArguments& a) {
+  return Gated<Formula> ? behind_gate(a.options, a.gate) : a.options;
+}
+
 // Whole rows of aligned memory. A thread prepares parameters kGroups times for its patch: once, or once for
 // each row or column. kNearest says that the rounding is half_even, which takes a switch out of the loop.
 template <class Forms, int kGroups, bool kNearest>
@@ -57,7 +63,7 @@ __global__ void __launch_bounds__(kBlockThreads,
   using Formula = typename Forms::Wide;
   using In = typename Formula::In;
   const Streams& s = a.streams;
-  Options options = a.options;
+  Options options = options_for<Formula>(a);
   if (kNearest) options.rounding = Rounding::kHalfEven;
 
   int64_t band = warp_index();
@@ -74,21 +80,28 @@ __global__ void __launch_bounds__(kBlockThreads,
   if constexpr (Masking<Formula>) saved = tile.load_mask(s.mask);
 
   Patch<OutOf<Formula>> y;
+  const auto apply = [&](const Options& known) {
 #pragma unroll
-  for (int group = 0; group < kGroups; ++group) {
-    const int64_t index =
-        by_column ? tile.pack_begin(0) + group : tile.pack_begin(tile.has_row(group) ? group : 0);
-    a.parameters.prepare<Forms>(options, index, [&](const auto& formula, const auto& p) {
+    for (int group = 0; group < kGroups; ++group) {
+      const int64_t index =
+          by_column ? tile.pack_begin(0) + group : tile.pack_begin(tile.has_row(group) ? group : 0);
+      a.parameters.prepare<Forms>(known, index, [&](const auto& formula, const auto& p) {
 #pragma unroll
-      for (int i = group; i < (kGroups == 1 ? kRows : group + 1); ++i) {
+        for (int i = group; i < (kGroups == 1 ? kRows : group + 1); ++i) {
 #pragma unroll
-        for (int j = 0; j < kPack; ++j) {
-          const auto outcome = evaluate(formula, p, x.at[i][j], second.at[i][j], saved.at(i, j));
-          y.at[i][j] = outcome.value;
-          inside.set(i, j, outcome.inside);
+          for (int j = 0; j < kPack; ++j) {
+            const auto outcome = evaluate(formula, p, x.at[i][j], second.at[i][j], saved.at(i, j));
+            y.at[i][j] = outcome.value;
+            inside.set(i, j, outcome.inside);
+          }
         }
-      }
-    });
+      });
+    }
+  };
+  if constexpr (Gated<Formula> && kNearest) {
+    visit_switches(options, apply);
+  } else {
+    apply(options);
   }
 
   if (s.out) tile.store(s, y.transposed_if(by_column));
@@ -102,6 +115,7 @@ __global__ void __launch_bounds__(kBlockThreads) map_elements(const __grid_const
   using Formula = typename Forms::Wide;
   using In = typename Formula::In;
   const Streams& s = a.streams;
+  const Options options = options_for<Formula>(a);
   const int64_t first = a.begin + warp_index() * kRowLength + lane_index();
 
   In x[kPack] = {}, second[kPack] = {};
@@ -118,7 +132,7 @@ __global__ void __launch_bounds__(kBlockThreads) map_elements(const __grid_const
     Outcome<OutOf<Formula>> outcome{};
     if (index < a.end) {
       const bool inside = Masking<Formula> && (s.mask[word] >> lane_index() & 1);
-      a.parameters.prepare<Forms>(a.options, index, [&](const auto& formula, const auto& p) {
+      a.parameters.prepare<Forms>(options, index, [&](const auto& formula, const auto& p) {
         outcome = evaluate(formula, p, x[i], second[i], inside);
       });
       if (s.out) store_element(s, index, outcome.value);

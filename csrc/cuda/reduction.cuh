@@ -3,23 +3,21 @@
 
 #include "core/job.h"
 #include "cuda/divisor.cuh"
-#include "cuda/elements.cuh"
 
 namespace qk::cuda {
 
 class Reduction {
  public:
-  // If `may_pack`, and groups are made of whole packs, their members are packs and not elements.
-  Reduction(const Nest& nest, int slot, bool may_pack) {
+  // If groups are made of whole packs of `pack` elements, their members are packs and not elements.
+  Reduction(const Nest& nest, int slot, int pack) {
     const Loop& inner = nest.loops[nest.depth - 1];
-    const int64_t run = inner.stride[slot] == 0 ? inner.extent : inner.block[slot];
-    members_are_neighbours = run > 1;
-    packed = may_pack && inner.shared() % kPack == 0 && inner.extent % kPack == 0;
+    packed = pack > 1 && inner.shared() % pack == 0 && inner.extent % pack == 0;
+    int64_t step = packed ? pack : 1;
+    members_are_neighbours = (inner.stride[slot] == 0 ? inner.extent : inner.block[slot]) > step;
 
-    int64_t step = packed ? kPack : 1;
     for (int d = nest.depth - 1; d >= 0; --d) {
       const Loop& loop = nest.loops[d];
-      const int64_t unit = packed && d == nest.depth - 1 ? kPack : 1, extent = loop.extent / unit;
+      const int64_t unit = packed && d == nest.depth - 1 ? pack : 1, extent = loop.extent / unit;
       const int64_t block = loop.stride[slot] == 0 ? extent : loop.block[slot] / unit;
       const int64_t blocks = ceil_div(extent, block);
       digits_[depth_++] = {Divisor(blocks), Divisor(block), extent, step};

@@ -4,6 +4,7 @@
 
 #include "cuda/lsq.h"
 #include "cuda/map.cuh"
+#include "cuda/observe.h"
 
 namespace qk::cuda {
 namespace {
@@ -53,7 +54,7 @@ auto tile_kernel(const Options& options) {
 template <class Forms>
 void run_map(const Job& job, Stream stream) {
   const Geometry geometry = choose_geometry(job);
-  MapArguments arguments{job.options, job.streams, Parameters(job)};
+  MapArguments arguments{job.options, job.streams, Parameters(job), job.gate};
   if (geometry.sharing != Sharing::kNone && aligned(job.streams)) {
     arguments.end = job.size / kRowLength * kRowLength;
     arguments.tiles_across = Divisor(geometry.pitch / kRowLength);
@@ -68,14 +69,28 @@ void run_map(const Job& job, Stream stream) {
   launch_warps(map_elements<Forms>, ceil_div(job.size - arguments.begin, kRowLength), stream, arguments);
 }
 
-}  // namespace
-
-int64_t workspace_size(const Job& job) {
-  return job.op == Op::kLsq && job.size > 0 ? lsq_workspace_size(job) : 0;
+void run_observe(const Job& job, void* workspace, Stream stream) {
+  if (observes_rows(job)) return observe_rows(job, stream);
+  const Parameter& enabled = job.observation.enabled;
+  if (enabled.data || enabled.is_set()) observe_groups(job, workspace, stream);
+  if (job.streams.out == nullptr) return;
+  Job second = job;
+  second.op = Op::kFakeQuant;
+  second.read_observed_parameters();
+  run(second, nullptr, stream);
 }
 
-void run(const Job& job, double* workspace, Stream stream) {
+}  // namespace
+
+int64_t workspace_bytes(const Job& job) {
+  if (job.size == 0) return 0;
+  if (job.op == Op::kObserve) return observes_rows(job) ? 0 : observe_workspace_bytes(job);
+  return job.op == Op::kLsq ? lsq_workspace_bytes(job) : 0;
+}
+
+void run(const Job& job, void* workspace, Stream stream) {
   if (job.size == 0) return;
+  if (job.op == Op::kObserve) return run_observe(job, workspace, stream);
   visit_forms(job, [&](auto forms) {
     if constexpr (Summing<typename decltype(forms)::Narrow>) {
       run_lsq(job, workspace, stream);

@@ -9,10 +9,10 @@ namespace qk::cuda {
 
 using Stream = CUstream_st*;
 
-// How many doubles of device memory run() needs for this job; bounded, whatever its size.
-int64_t workspace_size(const Job& job);
+// The device memory that run() needs for this job, once it has its streams; bounded, whatever its size.
+int64_t workspace_bytes(const Job& job);
 
 // Queues the job on the current device. Throws std::runtime_error if a launch fails.
-void run(const Job& job, double* workspace, Stream stream);
+void run(const Job& job, void* workspace, Stream stream);
 
 }  // namespace qk::cuda

@@ -23,11 +23,9 @@ void launch(const Job& job, Device device, int64_t) {
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device.index, &stream));
 
   // torch's allocator will not reuse this on the stream until the kernels queued here have run.
-  const int64_t doubles[] = {cuda::workspace_size(job)}, strides[] = {1};
-  const Tensor workspace =
-      doubles[0] > 0 ? Tensor::allocate(doubles, strides, DType::kFloat64, device) : Tensor();
-  cuda::run(job, workspace ? static_cast<double*>(workspace.mutable_data()) : nullptr,
-            static_cast<cuda::Stream>(stream));
+  const int64_t bytes[] = {cuda::workspace_bytes(job)}, strides[] = {1};
+  const Tensor workspace = bytes[0] > 0 ? Tensor::allocate(bytes, strides, DType::kUInt8, device) : Tensor();
+  cuda::run(job, workspace ? workspace.mutable_data() : nullptr, static_cast<cuda::Stream>(stream));
 }
 
 STABLE_TORCH_LIBRARY_IMPL(qk, CUDA, library) { register_kernels(library); }

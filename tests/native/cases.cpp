@@ -2,6 +2,7 @@
 
 #include "cases.h"
 
+#include <array>
 #include <numeric>
 #include <utility>
 
@@ -37,12 +38,16 @@ bool is_float(DType dtype) { return dtype >= kFloat16; }
 }  // namespace
 
 Case::Case(uint64_t seed) : random_(seed) {
-  choose_shape();
-  const Op op = pick({Op::kRequant, Op::kRequant, Op::kRequant, Op::kRequant, Op::kQuant, Op::kQuant,
-                      Op::kDequant, Op::kFakeQuant, Op::kFakeQuant, Op::kLsq, Op::kLsq, Op::kStraightThrough,
-                      Op::kCastDeq, Op::kCastHalf, Op::kAddDeqRelu});
+  const Op op =
+      pick({Op::kRequant, Op::kRequant, Op::kRequant, Op::kRequant, Op::kQuant, Op::kQuant, Op::kDequant,
+            Op::kFakeQuant, Op::kFakeQuant, Op::kLsq, Op::kLsq, Op::kStraightThrough, Op::kObserve,
+            Op::kObserve, Op::kObserve, Op::kObserve, Op::kCastDeq, Op::kCastHalf, Op::kAddDeqRelu});
+  // Only a large reduction is split among threads or blocks.
+  choose_shape(op == Op::kObserve ? 6 : op == Op::kLsq ? 15 : 40);
   if (op == Op::kRequant) {
     plan_requant();
+  } else if (op == Op::kObserve) {
+    plan_observe();
   } else if (op >= Op::kCastDeq) {
     plan_ascend(op);
   } else {
@@ -55,8 +60,8 @@ Case::Case(uint64_t seed) : random_(seed) {
   description = text.str();
 }
 
-void Case::choose_shape() {
-  const int64_t most = below(40) == 0 ? 200'000 : 9'000;
+void Case::choose_shape(int64_t large_one_in) {
+  const int64_t most = below(large_one_in) == 0 ? 200'000 : 9'000;
   do {
     sizes_.resize(1 + below(4));
     for (int64_t& size : sizes_) {
@@ -128,13 +133,22 @@ const View& Case::parameter(DType dtype, Values values, const Ints& sizes) {
   return tensor(sizes, dense_strides(sizes, below(2)), dtype, values);
 }
 
+// Absent, or else mostly on. The values that are on need every byte of their dtype to be read.
+const View* Case::flag() {
+  if (below(3) == 0) return nullptr;
+  const DType dtype = pick({kUInt8, kInt32, kInt64});
+  const View& view = tensor({1}, {1}, dtype, Values::kShift);
+  write(buffers_.back().data(), dtype, 0, below(4) ? std::ldexp(1, 8 * below(size_of(dtype))) : 0);
+  return &view;
+}
+
 template <class Plan>
 void Case::plan_twice(Plan plan) {
   job = plan();
   for (View& view : views_) {
-    if (view.size() > 1 || &view == &views_[0] || std::ranges::count(inputs_, view.data) || below(2)) {
-      view.device = {"cuda", 0};
-    }
+    const bool must_move =
+        view.size() > 1 || std::ranges::count(inputs_, view.data) || std::ranges::count(state, view.data);
+    if (must_move || below(2)) view.device = {"cuda", 0};
   }
   device_job = plan();
   for (Job* each : {&job, &device_job}) {
@@ -181,6 +195,8 @@ void Case::plan_affine(Op op) {
   const bool divide = below(2);
   const int64_t highest = pick({7, 127});
   const View* grad = op == Op::kLsq ? &input(real, Values::kFinite) : nullptr;
+  const View* enabled = fake && below(2) ? flag() : nullptr;
+  const bool relu = below(3) == 0;
 
   plan_twice([&] {
     if (op == Op::kQuant) {
@@ -190,13 +206,70 @@ void Case::plan_affine(Op op) {
     if (op == Op::kDequant) return plan::dequant(x, scale, zero_point, {}, block_size, real);
     if (grad) {
       return plan::lsq(*grad, x, scale, zero_point, ~highest, highest, {}, block_size, rounding, divide,
-                       nullptr, false);
+                       enabled, relu);
     }
-    return plan::fake_quant(x, scale, zero_point, ~highest, highest, {}, block_size, rounding, divide);
+    return plan::gated_fake_quant(x, scale, zero_point, ~highest, highest, {}, block_size, rounding, divide,
+                                  enabled, relu);
   });
   writes_mask = op == Op::kFakeQuant && below(3);
   if (grad) sum_counts[0] = scale.size();
   if (grad && zero_point) sum_counts[1] = zero_point->size();
+}
+
+void Case::plan_observe() {
+  const DType real = pick({kFloat32, kFloat32, kBFloat16, kFloat16, kFloat64});
+  // Among extreme values most ranges are alike, and an element that was missed would not show.
+  const View& x = input(real, below(3) ? Values::kFinite : Values::kData);
+
+  Ints groups;
+  plan::Int axis;
+  std::optional<Sizes> block_size;
+  if (const int64_t kind = below(6); kind >= 3) {
+    for (size_t d = 0; d < sizes_.size(); ++d) {
+      const bool whole_rows = kind == 3 && strides_[d] > 1;
+      blocks_.push_back(whole_rows ? 1 : pick({-1, -1, 1, 1, 3, 8, 32, 32, 128}));
+      groups.push_back(blocks_[d] == -1 ? 1 : ceil_div(sizes_[d], blocks_[d]));
+    }
+    block_size = blocks_;
+  } else if (kind >= 1) {
+    axis = below(sizes_.size());
+    groups = {sizes_[*axis]};
+  }
+
+  const Ints strides = dense_strides(groups, false);
+  const View& min = tensor(groups, strides, kFloat32, Values::kFinite);
+  const View& max = tensor(groups, strides, kFloat32, Values::kFinite);
+  const View& scale = tensor(groups, strides, kFloat32, Values::kScale);
+  const View& zero_point = tensor(groups, strides, kInt32, Values::kZeroPoint);
+  std::ranges::copy(std::array{min.data, max.data, scale.data, zero_point.data}, state);
+  for (int64_t i = 0; i < min.size(); ++i) {
+    const double low = read_parameter<double>(min.data, kFloat32, i);
+    const bool observed = below(3);
+    write(const_cast<void*>(min.data), kFloat32, i, observed ? low : INFINITY);
+    write(const_cast<void*>(max.data), kFloat32, i, observed ? low + below(9) : -INFINITY);
+  }
+
+  const auto sometimes = [&](auto value) { return below(5) == 0 ? std::optional(value) : std::nullopt; };
+  const int64_t highest = pick({7, 127, 32767});
+  const std::string_view update = kUpdates[below(4)].name;
+  const double constant = pick({0.01, 0.3, 1.0});
+  const plan::Int symmetric = below(3) == 0 ? plan::Int(below(3)) : std::nullopt;
+  const std::optional<double> range_min = sometimes(-0.3), range_max = sometimes(6.0);
+  const View* eps = below(3) == 0 ? &tensor({1}, {1}, kFloat32, Values::kScale) : nullptr;
+  const View *enabled = flag(), *fake_quant_enabled = flag();
+  const bool relu = below(4) == 0, divide = below(2);
+  writes_out = below(4);
+  writes_mask = writes_out && below(3);
+
+  plan_twice([&] {
+    if (!writes_out) {
+      return plan::observe(x, min, max, scale, zero_point, ~highest, highest, axis, block_size, update,
+                           constant, symmetric, eps, range_min, range_max, enabled, relu);
+    }
+    return plan::observe_fake_quant(x, min, max, scale, zero_point, ~highest, highest, axis, block_size,
+                                    update, constant, symmetric, eps, range_min, range_max, enabled, relu,
+                                    fake_quant_enabled, divide, writes_mask);
+  });
 }
 
 void Case::plan_requant() {

@@ -18,8 +18,10 @@ class Case {
   qk::Job job;
   // The same, planned as for a GPU, whose parameters the host cannot read.
   qk::Job device_job;
-  bool writes_mask = false;
+  bool writes_out = true, writes_mask = false;
   int64_t sum_counts[2] = {};
+  // An observer's min, max, scale and zero point before the job. Each run needs a copy.
+  const void* state[4] = {};
   std::string description;
 
  private:
@@ -32,17 +34,19 @@ class Case {
     return choices.begin()[below(choices.size())];
   }
 
-  void choose_shape();
+  void choose_shape(int64_t large_one_in);
   Ints dense_strides(const Ints& sizes, bool shuffled);
   Ints parameter_sizes(bool one_axis);
   double draw(Values values, qk::DType dtype);
   const qk::View& tensor(const Ints& sizes, const Ints& strides, qk::DType dtype, Values values);
   const qk::View& input(qk::DType dtype, Values values = Values::kData);
   const qk::View& parameter(qk::DType dtype, Values values, const Ints& sizes);
+  const qk::View* flag();
 
   template <class Plan>
   void plan_twice(Plan plan);
   void plan_affine(qk::Op op);
+  void plan_observe();
   void plan_requant();
   void plan_ascend(qk::Op op);
 

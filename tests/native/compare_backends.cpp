@@ -35,36 +35,54 @@ struct Output {
       : name(label), dtype(type), buffer(count * size_of(type), skew) {
     buffer.fill(fill);
   }
+  // A copy of one array of an observer's state.
+  Output(const char* label, DType type, const Case& c, int array)
+      : Output(label, type, c.job.observation.groups, 0) {
+    if (c.state[array]) std::memcpy(buffer.data(), c.state[array], buffer.bytes());
+  }
+
+  template <class T>
+  T* data() const {
+    return count() > 0 ? reinterpret_cast<T*>(buffer.data()) : nullptr;
+  }
   int64_t count() const { return buffer.bytes() / size_of(dtype); }
   double at(int64_t i) const { return qk::read_parameter<double>(buffer.data(), dtype, i); }
   uint64_t bits(int64_t i) const { return at(i) == at(i) ? qk::reinterpret<uint64_t>(at(i)) : 1; }
 };
 
 struct Results {
-  Output out, mask, scale_sums, zero_point_sums;
+  Output out, mask, scale_sums, zero_point_sums, min, max, scale, zero_point;
 
   Results(const Case& c, uint64_t seed)
       : out("out", c.job.streams.out_dtype,
-            c.job.size * (c.job.streams.half_block == qk::HalfBlock::kNo ? 1 : 2), 0x55,
+            c.writes_out * c.job.size * (c.job.streams.half_block == qk::HalfBlock::kNo ? 1 : 2), 0x55,
             seed % 7 == 0 ? size_of(c.job.streams.out_dtype) : 0),
         mask("mask", DType::kUInt32, c.writes_mask ? qk::ceil_div(c.job.size, qk::kMaskBits) : 0, 0x55),
         scale_sums("scale sums", DType::kFloat64, c.sum_counts[0], 0),
-        zero_point_sums("zero point sums", DType::kFloat64, c.sum_counts[1], 0) {}
+        zero_point_sums("zero point sums", DType::kFloat64, c.sum_counts[1], 0),
+        min("min", DType::kFloat32, c, 0),
+        max("max", DType::kFloat32, c, 1),
+        scale("scale", DType::kFloat32, c, 2),
+        zero_point("zero point", DType::kInt32, c, 3) {}
 
-  std::array<const Output*, 4> all() const { return {&out, &mask, &scale_sums, &zero_point_sums}; }
+  auto all() const {
+    return std::array{&out, &mask, &scale_sums, &zero_point_sums, &min, &max, &scale, &zero_point};
+  }
 };
 
 void run(const Case& c, std::string_view backend, const Results& results) {
   qk::Job job = backend == "cuda" ? c.device_job : c.job;
-  job.streams.out = results.out.buffer.data();
-  if (c.writes_mask) job.streams.mask = reinterpret_cast<uint32_t*>(results.mask.buffer.data());
-  if (c.sum_counts[0]) job.sums[0] = reinterpret_cast<double*>(results.scale_sums.buffer.data());
-  if (c.sum_counts[1]) job.sums[1] = reinterpret_cast<double*>(results.zero_point_sums.buffer.data());
+  job.streams.out = results.out.data<char>();
+  if (c.writes_mask) job.streams.mask = results.mask.data<uint32_t>();
+  job.sums[0] = results.scale_sums.data<double>();
+  job.sums[1] = results.zero_point_sums.data<double>();
+  job.observation.state = {results.min.data<float>(), results.max.data<float>(), results.scale.data<float>(),
+                           results.zero_point.data<int32_t>()};
 #ifdef QK_CUDA_ON_HOST
   if (backend == "cuda") {
-    const Buffer workspace(qk::cuda::workspace_size(job) * sizeof(double));
-    workspace.fill(0xFF);
-    return qk::cuda::run(job, reinterpret_cast<double*>(workspace.data()), nullptr);
+    const Buffer workspace(qk::cuda::workspace_bytes(job));
+    workspace.fill(0xFE);  // huge, where a NaN would be left out of a range
+    return qk::cuda::run(job, workspace.data(), nullptr);
   }
 #endif
   qk::cpu::choose_isa(backend);
@@ -106,11 +124,12 @@ int main(int argc, char** argv) {
       const Results actual(c, seed);
       run(c, backend, actual);
       bool same = true;
-      for (int k = 0; k < 4; ++k) {
+      for (size_t k = 0; k < actual.all().size(); ++k) {
         const Output& output = *actual.all()[k];
+        const bool sums = &output == &actual.scale_sums || &output == &actual.zero_point_sums;
         // Each term is below 64 * 160, and float32 sums keep about a millionth of that.
         const double tolerance =
-            backend == "cuda" && k >= 2 && output.count() > 0 ? 1e-3 * c.job.size / output.count() : 0;
+            backend == "cuda" && sums && output.count() > 0 ? 1e-3 * c.job.size / output.count() : 0;
         same &= agree(output, *expected.all()[k], tolerance, std::string(backend) + ", " + c.description);
       }
       ++(same ? passed : failed);

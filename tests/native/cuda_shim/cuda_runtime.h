@@ -1,5 +1,5 @@
-// Just enough of CUDA to run the kernels' own source on the host. A warp's lanes are fibers that take turns
-// between barriers, and warps run one after another.
+// Just enough of CUDA to run the kernels' own source on the host. A block's threads are fibers that take
+// turns between barriers, and blocks run one after another.
 #pragma once
 
 #include <cstdint>
@@ -37,8 +37,9 @@ inline const char* cudaGetErrorString(cudaError_t) { return "invalid configurati
 
 namespace shim {
 
-void run_warp(unsigned first_thread, const std::function<void()>& kernel);
-// A barrier at which each lane leaves a value. Returns all 32, by lane.
+void run_block(unsigned threads, const std::function<void()>& kernel);
+void wait_for_block();
+// A warp's barrier, at which each lane leaves a value. Returns all 32, by lane.
 const uint64_t* exchange(unsigned lanes, uint64_t value);
 
 }  // namespace shim
@@ -51,13 +52,12 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
   // Backwards, since no order is promised.
   for (unsigned block = config->gridDim.x; block-- > 0;) {
     blockIdx.x = block;
-    for (unsigned thread = 0; thread < config->blockDim.x; thread += 32) {
-      shim::run_warp(thread, [&] { kernel(arguments); });
-    }
+    shim::run_block(config->blockDim.x, [&] { kernel(arguments); });
   }
   return cudaSuccess;
 }
 
+inline void __syncthreads() { shim::wait_for_block(); }
 inline void __syncwarp() { shim::exchange(0xFFFFFFFF, 0); }
 
 template <class T>

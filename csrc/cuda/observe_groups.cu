@@ -1,0 +1,110 @@
+// Observes groups of any shape: a whole tensor, channels on any axis, or tiles.
+
+#include "cuda/chunks.cuh"
+#include "cuda/observe.h"
+#include "cuda/observer.cuh"
+#include "cuda/parameters.cuh"
+
+namespace qk::cuda {
+namespace {
+
+// A member of the reduction is a 16-byte unit where it can be. If neighbouring elements are in different
+// groups, as in channels_last data, one "group" of the reduction is then a bundle of the observer's.
+struct Groups {
+  Options options;
+  const void* x;
+  Observation observation;
+  Parameters parameters;
+  Reduction reduction;
+  Chunks chunks;
+  int bundle_shift;        // a bundle has 2^bundle_shift groups
+  Range<float>* partials;  // [group][chunk]
+
+  __device__ __noinline__ void update(int64_t group, Range<float> batch) const {
+    const int64_t bundle = group >> bundle_shift;
+    int64_t offset;
+    parameters.locate<1>(reduction.element(bundle, 0) + group - (bundle << bundle_shift), &offset);
+    const ObserverState state = observation.state.from(offset);
+    store_state(state,
+                observation.observer(options, observation.eps.value<float>(), load_state(state), batch));
+  }
+};
+
+template <class Stored, int kCount>
+__global__ void __launch_bounds__(kBlockThreads, kLeastResidentBlocks)
+    range_chunks(const __grid_constant__ Groups a) {
+  if (!a.observation.enabled.is_set()) return;
+  const Chunks::Share share = a.chunks.share();
+
+  Range<float> ranges[kCount];  // by place in the unit
+  for (Range<float>& range : ranges) range = Range<float>::empty();
+  for (int64_t member = share.first; share.active && member < a.reduction.members;) {
+    Unit<Stored, kCount> held[kHeld] = {};
+    bool present[kHeld];
+#pragma unroll
+    for (int k = 0; k < kHeld; ++k, member += share.step) {
+      const int64_t index = member < a.reduction.members ? a.reduction.element(share.group, member) : -1;
+      present[k] = index >= 0;
+      if (present[k]) held[k] = static_cast<const Unit<Stored, kCount>*>(a.x)[uint64_t(index) / kCount];
+    }
+    for (int k = 0; k < kHeld; ++k) {
+      for (int i = 0; present[k] && i < kCount; ++i) ranges[i].include(float(held[k].at(i)));
+    }
+  }
+
+  for (int i = 1; a.bundle_shift == 0 && i < kCount; ++i) ranges[0].merge(ranges[i]);
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if (i >> a.bundle_shift) break;
+    const Range<float> range = a.chunks.fold(ranges[i]);
+    if (!share.leads) continue;
+    const int64_t group = (share.group << a.bundle_shift) + i;
+    if (a.chunks.count() == 1) {
+      a.update(group, range);
+    } else {
+      a.partials[group * a.chunks.count() + share.chunk] = range;
+    }
+  }
+}
+
+__global__ void __launch_bounds__(kBlockThreads) range_groups(const __grid_constant__ Groups a) {
+  if (!a.observation.enabled.is_set()) return;
+  a.chunks.merge(a.partials, a.observation.groups, Range<float>::empty(),
+                 [&](int64_t group, Range<float> batch) { a.update(group, batch); });
+}
+
+Groups plan_groups(const Job& job) {
+  const int per_unit = aligned(job.streams.x) ? sizeof(uint4) / size_of(job.streams.in_dtype) : 1;
+  Nest bundled = job.nest;
+  Loop& inner = bundled.loops[bundled.depth - 1];
+  const int bundle = inner.shared() == 1 && inner.extent % per_unit == 0 ? per_unit : 1;
+  for (int64_t& block : inner.block) block *= bundle;
+  const Reduction reduction(bundled, 0, per_unit);
+  return {job.options,
+          job.streams.x,
+          job.observation,
+          Parameters(job),
+          reduction,
+          Chunks(reduction),
+          std::countr_zero<unsigned>(bundle)};
+}
+
+}  // namespace
+
+int64_t observe_workspace_bytes(const Job& job) {
+  const int64_t chunks = plan_groups(job).chunks.count();
+  return chunks > 1 ? job.observation.groups * chunks * sizeof(Range<float>) : 0;
+}
+
+void observe_groups(const Job& job, void* workspace, Stream stream) {
+  Groups groups = plan_groups(job);
+  groups.partials = static_cast<Range<float>*>(workspace);
+  const auto kernel = visit_floats(job.streams.in_dtype, [&]<class Stored>(Stored) {
+    return groups.reduction.packed ? range_chunks<Stored, kPerUnit<Stored>> : range_chunks<Stored, 1>;
+  });
+  launch_warps(kernel, groups.chunks.warps(), stream, groups);
+  if (groups.chunks.count() == 1) return;
+  launch_warps(range_groups, groups.chunks.merging_warps(job.observation.groups), stream, groups);
+}
+
+}  // namespace qk::cuda

@@ -1,0 +1,30 @@
+// fake_quant's gate and ReLU, which are the same for a whole call.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "core/job.h"
+
+namespace qk::cuda {
+
+// The gate is read here, and not at the launch, so that a captured graph obeys it.
+__device__ __forceinline__ Options behind_gate(Options options, const Parameter& gate) {
+  if (gate.data) options.bypass = !gate.is_set();
+  return options;
+}
+
+// Calls visit(options) with the switches as constants, so that no element pays for one that is off.
+template <class Visitor>
+__device__ __forceinline__ void visit_switches(const Options& options, Visitor&& visit) {
+  const auto with = [&](bool bypass, bool relu) {
+    Options known = options;
+    known.bypass = bypass;
+    known.relu = relu;
+    return known;
+  };
+  if (options.bypass) return visit(with(true, options.relu));
+  if (options.relu) return visit(with(false, true));
+  visit(with(false, false));
+}
+
+}  // namespace qk::cuda
