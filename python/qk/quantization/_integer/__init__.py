@@ -40,7 +40,7 @@ def compare(placement: Placement, inputs: Any, target: str) -> Comparison:
 def export_onnx(
     placement: Placement, example: tuple[Any, ...], path: str | os.PathLike[str], dynamic_shapes: Any = None
 ) -> None:
-    export.write(_finalize(placement, "onnxruntime").model, example, path)
+    export.write(_finalize(placement, "onnxruntime").model, example, dynamic_shapes, path)
 
 
 def _checked(target: str) -> str:

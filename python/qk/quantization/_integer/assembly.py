@@ -82,4 +82,4 @@ class Assembly:
             else:
                 members[node.target] = copy.deepcopy(fetch(self._prepared, wanted))
                 copied[wanted] = node.target
-        return members
+        return {node.target: members[node.target] for node in nodes if node.target in members}  # as they run

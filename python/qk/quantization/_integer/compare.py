@@ -130,6 +130,7 @@ class _Comparer:
 
     def _keep_unquantized(self, probe: Probe, call: int, module: nn.Module, _: Any, output: Tensor) -> None:
         self.unquantized[probe, call] = output.clone()
+        self.tallies.setdefault(probe, _Tally())  # the rows come in the order in which they run
 
     def _keep_expected(
         self, probe: Probe, call: int, module: nn.Module, arguments: Any, output: Tensor

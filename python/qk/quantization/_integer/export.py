@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import os
 import tempfile
+import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.export import Dim
-from torch.utils import _pytree as pytree
+from torch.utils._pytree import tree_map_only
 
-from qk.quantization._graph.convention import TensorInput
-from qk.quantization._graph.module import GraphModel
+from qk.quantization._graph.examples import Example, examples_to_try
 from qk.quantization._integer import qdq
 from qk.quantization._integer.extras import require
 from qk.quantization._integer.quantizers import why_not_per_tensor
 from qk.quantization.spec import FakeQuantizeImplBase
 
 
-def write(model: nn.Module, example: tuple[Any, ...], path: str | os.PathLike[str]) -> None:
+def write(
+    model: nn.Module, example: tuple[Any, ...], dynamic_shapes: Any, path: str | os.PathLike[str]
+) -> None:
     """It uses the model up."""
     for package in ("onnx", "onnxscript"):
         require(package, "export_onnx", "onnx")
@@ -33,9 +35,10 @@ def write(model: nn.Module, example: tuple[Any, ...], path: str | os.PathLike[st
     if path.is_dir() or not path.parent.is_dir():
         raise OSError(f"cannot write {path}: it must be a file in a folder that exists")
 
-    program = _trace(qdq.rewrite(model.cpu()).eval(), example)
-    # The exporter notes the source's paths and lines at each node.
-    require("onnx_ir.passes.common", "export_onnx", "onnx").ClearMetadataAndDocStringPass()(program.model)
+    program = _trace(qdq.rewrite(model.cpu()).eval(), example, dynamic_shapes)
+    if dynamic_shapes is None:
+        _name_batch(program)
+    _tidy(program.model)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         program.save(Path(folder, path.name))
         # Past 2 GB, the weights come in a second file. The model goes last, so that it never lacks them.
@@ -43,32 +46,63 @@ def write(model: nn.Module, example: tuple[Any, ...], path: str | os.PathLike[st
             file.replace(path.parent / file.name)
 
 
-def _trace(model: nn.Module, example: tuple[Any, ...]) -> Any:
-    leaves, tree = pytree.tree_flatten(example)
-    positions = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
-    shapes = torch.export.ShapesCollection()
-    for i, dims in zip(positions, _dynamic_dims(model, [leaves[i] for i in positions]), strict=True):
-        # The exporter would take a size of 1 for a constant.
-        repeats = [2 if dim in dims and size == 1 else 1 for dim, size in enumerate(leaves[i].shape)]
-        leaves[i] = leaves[i].cpu().repeat(repeats)
-        shapes[leaves[i]] = dict.fromkeys(dims, Dim.AUTO)
-    example = pytree.tree_unflatten(leaves, tree)
-
-    with torch.no_grad():
-        program: Any = torch.onnx.export(
-            model,
-            example,
-            dynamic_shapes=shapes.dynamic_shapes(model, example),
-            opset_version=qdq.OPSET,
-            dynamo=True,
-            verbose=False,
-        )
-    return program
+def _trace(model: nn.Module, example: tuple[Any, ...], dynamic_shapes: Any) -> Any:
+    example = tree_map_only(Tensor, Tensor.cpu, example)
+    *preferred, last = examples_to_try(model, example, dynamic_shapes)
+    for each in preferred:
+        with suppress(torch.onnx.OnnxExporterError):  # the model may take only the example's batch size
+            return _export(model, each)
+    return _export(model, last)
 
 
-def _dynamic_dims(model: nn.Module, tensors: list[Tensor]) -> list[list[int]]:
-    """Those that the prepared graph left free, or else each input's first."""
-    if not isinstance(model, GraphModel):
-        return [[0] if tensor.dim() else [] for tensor in tensors]
-    shapes = [each.shape for each in model.convention.inputs if isinstance(each, TensorInput)]
-    return [[dim for dim, size in enumerate(shape) if size is None] for shape in shapes]
+@torch.no_grad()
+def _export(model: nn.Module, example: Example) -> Any:
+    options = {"opset_version": qdq.OPSET, "dynamo": True, "verbose": False}
+    return torch.onnx.export(model, example.inputs, dynamic_shapes=example.dynamic_shapes, **options)  # type: ignore[arg-type]
+
+
+def _tidy(model: Any) -> None:
+    from onnx_ir.passes import common
+
+    _unshare_weights(model.graph)
+    common.RemoveUnusedNodesPass()(model)
+    common.ClearMetadataAndDocStringPass()(model)  # the exporter notes the source's path at each node
+
+
+def _unshare_weights(graph: Any) -> None:
+    """Gives each layer its own weight and zero point, where the exporter has merged equal constants.
+
+    onnxruntime's `session.x64quantprecision` rewrites both, and cannot load a file that shares either.
+    """
+    import onnx_ir as ir
+
+    claimed = set()
+
+    def private(constant: Any, layer: Any) -> Any:
+        if constant in claimed:
+            name = f"{constant.name}.{layer.name}"
+            constant = ir.val(name, const_value=ir.tensor(constant.const_value.numpy(), name=name))
+            graph.register_initializer(constant)
+        claimed.add(constant)
+        return constant
+
+    for layer in [node for node in graph if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul")]:
+        source = layer.inputs[1].producer()
+        if source and source.op_type == "DequantizeLinear" and all(x.is_initializer() for x in source.inputs):
+            weight, scale, zero_point = source.inputs
+            inputs = private(weight, layer), scale, private(zero_point, layer)
+            dequantize = ir.node(source.op_type, inputs, source.attributes, name=f"{layer.name}.dequantize")
+            dequantize.outputs[0].name = f"{layer.name}.weight"
+            graph.insert_before(layer, dequantize)
+            layer.replace_input_with(1, dequantize.outputs[0])
+
+
+def _name_batch(program: Any) -> None:
+    graph = program.model.graph
+    ends = [value for value in (*graph.inputs, *graph.outputs) if value.shape]
+    batch = ends[0].shape[0] if ends else None
+    if isinstance(batch, int):
+        warnings.warn(f"the model fixes its batch size, so the file takes only {batch}", stacklevel=5)
+        return
+    for value in ends:
+        value.shape = type(value.shape)(["batch" if size == batch else size for size in value.shape])

@@ -20,7 +20,15 @@ from qk.quantization._integer.assembly import Assembly
 from qk.quantization._integer.elementwise import Add, Constant, Dequantize, Quantize, Requantize, Table
 from qk.quantization._integer.grid import Grid
 from qk.quantization._integer.layers import FloatLayer, IntegerLayer, StoredWeight
-from qk.quantization._integer.patterns import SELECTIONS, SHAPING, TABLES, average_of, clamp_of, sole_user
+from qk.quantization._integer.patterns import (
+    SELECTIONS,
+    SHAPING,
+    TABLES,
+    average_of,
+    clamp_of,
+    is_written,
+    sole_user,
+)
 from qk.quantization._integer.pooling import AveragePool, Mean, Selection, Window
 from qk.quantization._integer.probes import Finalized, Probe
 from qk.quantization._integer.quantizers import activation_grid, weight_grid, why_not_per_tensor
@@ -63,7 +71,7 @@ class Lowering:
         for node in self.source.nodes:
             if node not in self.integers and node not in self.absorbed:
                 self._lower(node)
-            if node.meta.get("mutated") and node in self.integers:  # what is written to it is off the grid
+            if is_written(node) and node in self.integers:  # what is written to it is off the grid
                 self._as_float(node)
                 del self.integers[node]
         return self.out.finish()

@@ -26,6 +26,12 @@ class Reduction(NamedTuple):
     least_count: int  # of values in each average, taking a dynamic size as 1
 
 
+def is_written(node: fx.Node) -> bool:
+    """Whether an op writes to its value. A quantizer has its input's mark, although its result is new."""
+    readers = (user for user in node.users if user.op != "call_module")
+    return bool(node.meta.get("mutated")) and any(user.meta.get("mutated") for user in readers)
+
+
 def sole_user(node: fx.Node) -> fx.Node | None:
     """The one node that reads its values."""
     users = [user for user in node.users if ops.name_of(user) != "sym_size"]

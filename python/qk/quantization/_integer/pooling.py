@@ -111,9 +111,6 @@ class AveragePool(_Average):
         self.window = window
         self.check_count(math.prod(window.size))
 
-    def in_float(self, x: Tensor) -> Tensor:
-        return self.window.average(x)
-
     def forward(self, q: Tensor) -> Tensor:
         window, grid = self.window, self.output_grid
         image = tuple(q.shape[-len(window.size) :])

@@ -5,6 +5,7 @@ These modules are only traced. They have the form that onnxruntime fuses back in
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from qk.quantization._integer.grid import Grid
 from qk.quantization._integer.layers import FloatLayer, IntegerLayer, StoredWeight
 from qk.quantization._integer.pooling import AveragePool, Mean, Selection, map_values
 
-OPSET = 21  # the first with int16 and with blocks
+OPSET = 22  # 21 has int16 and blocks, but sizes the result of pooling with ceil_mode wrongly
 
 
 def _node(
@@ -134,7 +135,7 @@ class _Unary(nn.Module):
         self.input_grid, self.output_grid = _Activation(op.input_grid), _Activation(op.output_grid)
 
     def forward(self, q: Tensor, *args: Any, **kwargs: Any) -> Any:
-        assert isinstance(self.op, Table | Selection | AveragePool)
+        assert isinstance(self.op, Table | Selection)
         result = self.op.in_float(self.input_grid.dequantize(q), *args, **kwargs)
         return map_values(self.output_grid.quantize, result)
 
@@ -143,6 +144,22 @@ class _Requantize(_Unary):
     def forward(self, q: Tensor, *_: Any) -> Tensor:
         # The Clip changes nothing. It stops onnxruntime from merging two roundings in a row into one.
         return self.output_grid.quantize(self.input_grid.dequantize(self.input_grid.clip(q)))
+
+
+class _AveragePool(_Unary):
+    def forward(self, q: Tensor, *_: Any) -> Tensor:
+        assert isinstance(self.op, AveragePool)
+        window, x = self.op.window, self.input_grid.dequantize(q)
+        average = window.average(x)
+        if not (window.ceil_mode and window.count_include_pad):
+            return self.output_grid.quantize(average)
+
+        # QLinearAveragePool would count the part of a window that overhangs the padding, and torch does not.
+        if any(window.padding):
+            x = nn.functional.pad(x, [size for size in reversed(window.padding) for _ in range(2)])
+            x = self.input_grid.dequantize(self.input_grid.quantize(x))
+        bare = replace(window, padding=(0,) * len(window.padding), count_include_pad=False)
+        return self.output_grid.quantize(bare.average(x))[tuple(map(slice, average.shape))]
 
 
 class _Mean(_Unary):
@@ -178,7 +195,9 @@ _FORMS: dict[type[nn.Module], type[nn.Module]] = {
     Add: _Add,
     Mean: _Mean,
     Requantize: _Requantize,
-    **dict.fromkeys((Table, Selection, AveragePool), _Unary),
+    AveragePool: _AveragePool,
+    Table: _Unary,
+    Selection: _Unary,
 }
 
 
