@@ -1,8 +1,8 @@
 """The Triton back end.
 
 The formulas (requant, quant, ascend) know nothing of shapes. `elementwise` runs them over any granularity,
-and the few ops that do not fit it (cast_deq and the gradients) have kernels of their own, made from the same
-parts.
+and the few ops that do not fit it (cast_deq, the gradients and the observer) have kernels of their own, made
+from the same parts.
 """
 
 from __future__ import annotations
@@ -16,7 +16,10 @@ from .ascend import ADD_DEQ_RELU, CAST_HALF, run_cast_deq
 from .elementwise import run_formula
 from .formula import Options
 from .lsq import run_lsq
-from .quant import DEQUANT, FAKE_QUANT, QUANT
+from .nest import nest_of
+from .observe_groups import observe_groups
+from .observe_rows import has_rows, observe_rows
+from .quant import DEQUANT, FAKE_QUANT, QUANT, bounds_and_gate, gate_of
 from .requant import REQUANT
 from .straight_through import run_straight_through
 
@@ -33,7 +36,24 @@ def _options(call: Call) -> Options:
         divide=job.divide,
         presplit=call.op == "requant_fixed",
         wrap=job.overflow != "none",
+        relu=call.arguments.get("relu", False),
+        gated=gate_of(call) is not None,
+        update=job.update,
+        symmetric=call.arguments.get("symmetric_zero_point") is not None,
     )
+
+
+def _fake_quant(call: Call, outputs: Outputs, options: Options) -> None:
+    run_formula(call, outputs, FAKE_QUANT, options, *bounds_and_gate(call))
+
+
+def _observe(call: Call, outputs: Outputs, options: Options) -> None:
+    nest = nest_of(call)
+    if has_rows(nest):
+        return observe_rows(call, nest, outputs, options)
+    observe_groups(call, nest, options)
+    if outputs.result is not None:
+        _fake_quant(call, outputs, options)
 
 
 def run(call: Call, outputs: Outputs) -> None:
@@ -46,8 +66,10 @@ def run(call: Call, outputs: Outputs) -> None:
             run_formula(call, outputs, QUANT, options, *bounds)
         case "dequant":
             run_formula(call, outputs, DEQUANT, options)
-        case "fake_quant" | "_fake_quant_with_mask":
-            run_formula(call, outputs, FAKE_QUANT, options, *bounds)
+        case "fake_quant" | "gated_fake_quant" | "_fake_quant_with_mask":
+            _fake_quant(call, outputs, options)
+        case "observe" | "_observe_fake_quant":
+            _observe(call, outputs, options)
         case "_straight_through":
             run_straight_through(call, outputs)
         case "_lsq":

@@ -20,7 +20,7 @@ from qk._backends.kernels import Outputs
 from .formula import Formula, Options
 from .launch import ceil_div, launch, tile_side
 from .nest import Nest, nest_of
-from .parameters import Parameters, look_up, parameters_of
+from .parameters import Parameter, Parameters, look_up, parameters_of
 from .tile import MASK_BITS, Tile, flat_tile, is_whole, load, place_all, store, store_flags
 from .words import Divisor, pack, pack_divisor, quotient, remainder, unpack
 
@@ -199,10 +199,10 @@ def _tiling(nest: Nest, size: int) -> _Tiling:
 
 
 def run_formula(
-    call: _plan.Call, outputs: Outputs, formula: Formula, options: Options, *numbers: int | float
+    call: _plan.Call, outputs: Outputs, formula: Formula, options: Options, *others: int | float | Parameter
 ) -> None:
-    """`formula.prepare` is given the call's parameters, and then `numbers`."""
+    """`formula.prepare` is given the call's parameters, and then `others`."""
     nest, inputs = nest_of(call), tuple(call.inputs)
-    streams, parameters = Streams(inputs, outputs.result, outputs.mask), parameters_of(call, nest, *numbers)
+    streams, parameters = Streams(inputs, outputs.result, outputs.mask), parameters_of(call, nest, *others)
     kernel, programs, geometry, shape = _tiling(nest, call.job.size)
     launch(kernel, programs, inputs[0].device, streams, parameters, *geometry, *formula, options, *shape)

@@ -19,6 +19,10 @@ class Options:
     divide: bool  # x / s, not x * (1 / s)
     presplit: bool  # requant is given a multiplier and a shift, not two scales
     wrap: bool
+    relu: bool  # fake_quant and observe see max(x, 0)
+    gated: bool  # fake_quant was given a switch
+    update: str  # an observer's
+    symmetric: bool
 
 
 class Formula(NamedTuple):

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qk._plan import Call
+from qk._plan import OBSERVING, Call
 
 from .lanes import widen
 from .nest import Axis, Nest, coordinate, offset
@@ -31,12 +31,19 @@ class Parameters(NamedTuple):
     each: tuple[Parameter, ...]
 
 
-def _by_value(value: int | float, strides: Strides = ()) -> Parameter:
+def by_value(value: int | float, strides: Strides = ()) -> Parameter:
     return Parameter(None, strides, pack_float64(value) if isinstance(value, float) else (pack(value),))
 
 
+def single(call: Call, tensor: Tensor | None, if_absent: int | float) -> Parameter:
+    """An argument of one element. On x's device it is left for the kernel to read."""
+    if tensor is None:
+        return by_value(if_absent)
+    return Parameter(tensor) if tensor.device == call.inputs[0].device else by_value(float(tensor))
+
+
 @lru_cache(maxsize=1024)
-def _axes_and_strides(nest: Nest) -> tuple[tuple[Axis, ...], list[Strides]]:
+def axes_and_strides(nest: Nest) -> tuple[tuple[Axis, ...], list[Strides]]:
     """Loops that move no parameter are left out, so a batch of 1, which has no loop, looks like any other."""
     axes, rows = [], []
     for loop in nest:
@@ -48,18 +55,19 @@ def _axes_and_strides(nest: Nest) -> tuple[tuple[Axis, ...], list[Strides]]:
     return tuple(axes), [tuple(row[p] for row in rows) for p in range(len(nest[0].strides))]
 
 
-def parameters_of(call: Call, nest: Nest, *numbers: int | float) -> Parameters:
-    """The call's tensor parameters, and then these numbers."""
-    axes, all_strides = _axes_and_strides(nest)
+def parameters_of(call: Call, nest: Nest, *others: int | float | Parameter) -> Parameters:
+    """The call's tensor parameters, and then these single values."""
+    axes, all_strides = axes_and_strides(nest)
     each = []
     for tensor, constant, strides in zip(call.parameters, call.job.constants, all_strides, strict=False):
         if tensor is None:
             each.append(Parameter())
-        elif constant is None:
+        elif constant is None or call.op in OBSERVING:  # an observer changes what the planner read
             each.append(Parameter(tensor, strides))
         else:
-            each.append(_by_value(constant if tensor.is_floating_point() else int(constant), strides))
-    return Parameters(axes, (*each, *map(_by_value, numbers)))
+            each.append(by_value(constant if tensor.is_floating_point() else int(constant), strides))
+    each += [other if isinstance(other, Parameter) else by_value(other) for other in others]
+    return Parameters(axes, tuple(p._replace(strides=p.strides or (None,) * len(axes)) for p in each))
 
 
 @triton.jit
@@ -72,6 +80,11 @@ def _read(parameter: Parameter, coordinates: tl.tuple) -> tl.tensor:
         return unpack(parameter.words[0]).to(tl.int32)
     else:
         return tl.full((), 0, tl.int32)
+
+
+@triton.jit
+def read_single(parameter: Parameter) -> tl.tensor:
+    return _read(parameter, ())
 
 
 @triton.jit

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import triton
 import triton.language as tl
+from torch import Tensor
+
+from qk._plan import Call
 
 from .formula import Formula
 from .lanes import clamp, divide
+from .parameters import Parameter, by_value, single
 from .rounding import round_float
 
 
@@ -48,15 +52,44 @@ def _dequant(inputs: tl.tuple, fields: tl.tuple, OPTIONS: tl.constexpr) -> tl.tu
     return (inputs[0].to(tl.int64) - zero_point).to(OPTIONS.real) * scale, True
 
 
+def gate_of(call: Call) -> Tensor | None:
+    return call.arguments.get("fake_quant_enabled", call.arguments.get("enabled"))
+
+
+def bounds_and_gate(call: Call) -> tuple[Parameter, ...]:
+    """What `prepare_fake_quant` takes after the scale and the zero point."""
+    return by_value(call.job.quant_min), by_value(call.job.quant_max), single(call, gate_of(call), 1)
+
+
 @triton.jit
 def prepare_fake_quant(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tuple:
     """The bounds and the zero point lie within +-2^23, so all that matters is exact in float32."""
-    scale, zero_point, lowest, highest = values
+    scale, zero_point, lowest, highest, gate = values
     if zero_point.dtype.is_floating():
         zero_point = round_float(zero_point, "half_even") + 0.0  # an integer has no -0
     REAL: tl.constexpr = OPTIONS.real
     scale = scale.to(REAL)
-    return _factor(scale, OPTIONS), scale, zero_point.to(REAL), lowest.to(REAL), highest.to(REAL)
+    fields = _factor(scale, OPTIONS), scale, zero_point.to(REAL), lowest.to(REAL), highest.to(REAL)
+    if OPTIONS.gated:
+        fields += (gate != 0,)
+    return fields
+
+
+@triton.jit
+def rectify(x: tl.tensor, OPTIONS: tl.constexpr) -> tl.tensor:
+    return tl.where(x <= 0, 0.0, x) if OPTIONS.relu else x
+
+
+@triton.jit
+def gated(on: tl.tensor, off: tl.tensor, fields: tl.tuple, OPTIONS: tl.constexpr) -> tl.tensor:
+    return tl.where(fields[5], on, off) if OPTIONS.gated else on
+
+
+@triton.jit
+def passes(x: tl.tensor, inside: tl.tensor, fields: tl.tuple, OPTIONS: tl.constexpr) -> tl.tensor:
+    """Where x's gradient gets through both the clamp and the ReLU."""
+    inside = gated(inside, True, fields, OPTIONS)
+    return inside & (x > 0) if OPTIONS.relu else inside
 
 
 @triton.jit
@@ -65,19 +98,20 @@ def count_steps(t: tl.tensor, fields: tl.tuple, OPTIONS: tl.constexpr) -> tl.tup
 
     Going through the level, and not clamping R(t) itself, turns -0 into the +0 that an integer would give.
     """
-    zero_point, lowest, highest = fields[2:]
+    zero_point, lowest, highest = fields[2:5]
     level = round_float(t, OPTIONS.rounding) + zero_point
     clamped = clamp(level, lowest, highest)
     return tl.where(t == t, clamped - zero_point, t), clamped == level
 
 
 @triton.jit
-def _fake_quant(inputs: tl.tuple, fields: tl.tuple, OPTIONS: tl.constexpr) -> tl.tuple:
+def fake_quant(inputs: tl.tuple, fields: tl.tuple, OPTIONS: tl.constexpr) -> tl.tuple:
     factor, scale = fields[:2]
-    steps, inside = count_steps(over_scale(inputs[0], factor, OPTIONS), fields, OPTIONS)
-    return steps * scale, inside
+    x = rectify(inputs[0], OPTIONS)
+    steps, inside = count_steps(over_scale(x, factor, OPTIONS), fields, OPTIONS)
+    return gated(steps * scale, x, fields, OPTIONS), passes(x, inside, fields, OPTIONS)
 
 
 QUANT = Formula(_prepare_quant, _quant)
 DEQUANT = Formula(_prepare_dequant, _dequant)
-FAKE_QUANT = Formula(prepare_fake_quant, _fake_quant)
+FAKE_QUANT = Formula(prepare_fake_quant, fake_quant)

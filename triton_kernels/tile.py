@@ -69,11 +69,16 @@ def store(array: tl.tensor, index: tl.tensor, valid: tl.tensor, value: tl.tensor
 
 
 @triton.jit
+def flag_words(flags: tl.tensor) -> tl.tensor:
+    """In row-major order, element i's flag is bit i % 32 of word i // 32."""
+    bits = tl.reshape(flags.to(tl.int32), (flags.numel // MASK_BITS, MASK_BITS))
+    return tl.sum(bits << tl.arange(0, MASK_BITS)[None, :], 1)
+
+
+@triton.jit
 def store_flags(mask: tl.tensor, tile: Tile, flags: tl.tensor, WHOLE: tl.constexpr) -> None:
-    """Element i's flag is bit i % 32 of word i // 32."""
     COLUMNS: tl.constexpr = flags.shape[1]
-    WORDS: tl.constexpr = flags.shape[0] * COLUMNS // MASK_BITS
-    bits = tl.reshape(flags.to(tl.int32), (WORDS, MASK_BITS)) << tl.arange(0, MASK_BITS)[None, :]
-    first = tl.arange(0, WORDS) * MASK_BITS
+    words = flag_words(flags)
+    first = tl.arange(0, words.shape[0]) * MASK_BITS
     index, valid = place(tile, first // COLUMNS, first % COLUMNS, WHOLE)
-    tl.store(mask + index // MASK_BITS, tl.sum(bits, 1), valid)
+    tl.store(mask + index // MASK_BITS, words, valid)

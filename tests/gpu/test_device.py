@@ -1,11 +1,17 @@
 """What only a real GPU can show: streams, graphs, and that nothing waits."""
 
+import copy
+import itertools
+
 import pytest
 import torch
 
 import qk
 from qk.ascend import DeqScale
 from support import assert_as_reference, assert_same_bits, floats, integers, scales, zero_points
+from test_observe import flag, fresh, state_shape
+
+GRANULARITIES = [{}, {"axis": 0}, {"axis": 1}, {"axis": 2}, {"block_size": (1, 1, 32)}]
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +30,16 @@ def every_op(x, scale, zero_point):
         qk.ascend.cast_deq(q.short(), [DeqScale(0.1 * lane) for lane in range(16)]),
         torch.ops.qk._straight_through(x, mask, y.stride()),
         *torch.ops.qk._lsq(x, x, scale, zero_point, axis=1),
+        *observed(x, axis=1),
+        *observed(x[..., :32], block_size=(1, 1, -1)),
     )
+
+
+def observed(x, **granularity):
+    state = [tensor.to(x.device) for tensor in fresh(state_shape(x, **granularity))]
+    on = x.new_ones(1, dtype=torch.uint8)
+    switches = {"enabled": on, "fake_quant_enabled": on}
+    return *torch.ops.qk._observe_fake_quant(x, *state, **granularity, **switches, with_mask=True), *state
 
 
 def inputs():
@@ -34,6 +49,33 @@ def inputs():
 def assert_all_same(actual, expected):
     for ours, theirs in zip(actual, expected, strict=True):
         assert_same_bits(ours, theirs)
+
+
+def captured(function):
+    """Runs the function once, and gives one that replays it from a CUDA graph."""
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        function()
+    torch.cuda.current_stream().wait_stream(side)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=side):
+        results = function()
+
+    def replay():
+        graph.replay()
+        return results
+
+    return replay
+
+
+def assert_does_not_wait(function):
+    function()
+    torch.cuda._sleep(2_000_000_000)
+    sleeping = torch.cuda.Event()
+    sleeping.record()
+    function()
+    assert not sleeping.query()
 
 
 def test_work_is_queued_on_the_current_stream():
@@ -49,25 +91,77 @@ def test_work_is_queued_on_the_current_stream():
 
 def test_a_captured_graph_replays_with_new_data_and_parameters():
     static = inputs()
-    every_op(*static)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = every_op(*static)
+    replay = captured(lambda: every_op(*static))
     for _ in range(2):
-        for tensor, fresh in zip(static, inputs(), strict=True):
-            tensor.copy_(fresh)
-        graph.replay()
-        assert_all_same(results, every_op(*static))
+        for tensor, new in zip(static, inputs(), strict=True):
+            tensor.copy_(new)
+        assert_all_same(replay(), every_op(*static))
+
+
+@pytest.mark.parametrize("granularity", GRANULARITIES, ids=str)
+def test_a_captured_step_obeys_its_switches(granularity):
+    x, observing, quantizing = torch.randn(40, 6, 64), flag(1), flag(1)
+    ours, eager = (fresh(state_shape(x, **granularity)) for _ in range(2))
+
+    def step(state):
+        observer = {**granularity, "update": "average", "enabled": observing}
+        gated = {**granularity, "enabled": quantizing, "relu": True}
+        torch.ops.qk.observe(x * 2, *state, **observer)
+        return (
+            *torch.ops.qk._observe_fake_quant(
+                x, *state, **observer, fake_quant_enabled=quantizing, with_mask=True
+            ),
+            torch.ops.qk.gated_fake_quant(x, *state[2:], **gated),
+            *torch.ops.qk._lsq(x, x, *state[2:], **gated),
+            *state,
+        )
+
+    step(eager)
+    replay = captured(lambda: step(ours))
+    for flags in itertools.product((0, 1), repeat=2):
+        x.normal_()
+        observing.fill_(flags[0])
+        quantizing.fill_(flags[1])
+        assert_all_same(replay(), step(eager))
+
+
+MODULES = {
+    "per tensor": qk.FakeQuantize,
+    "per channel": lambda: qk.FusedMovingAvgObsFakeQuantize(
+        qk.MovingAveragePerChannelMinMaxObserver, qscheme=torch.per_channel_affine
+    ),
+    "learnable": qk.LearnableFakeQuantize,
+}
+
+
+def training_step(module, x):
+    x = x.detach().requires_grad_()
+    y = module(x)
+    return y.detach(), *torch.autograd.grad(y, x, x.detach()), *module.state_dict().values()
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_a_captured_module_obeys_its_toggles(name):
+    x, ours = torch.randn(40, 6, 64), MODULES[name]()
+    replay = captured(lambda: training_step(ours, x))
+    eager = copy.deepcopy(ours)
+    for observing, quantizing in itertools.product((False, True), repeat=2):
+        x.normal_()
+        for module in (ours, eager):
+            module.enable_observer(observing)
+            module.enable_fake_quant(quantizing)
+        assert_all_same(replay(), training_step(eager, x))
 
 
 def test_nothing_waits_for_the_device():
     arguments = inputs()
-    every_op(*arguments)
-    torch.cuda._sleep(2_000_000_000)
-    sleeping = torch.cuda.Event()
-    sleeping.record()
-    every_op(*arguments)
-    assert not sleeping.query()
+    assert_does_not_wait(lambda: every_op(*arguments))
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_no_module_waits_for_the_device(name):
+    x, module = torch.randn(40, 6, 64), MODULES[name]()
+    assert_does_not_wait(lambda: (module.enable_observer(), training_step(module, x)))
 
 
 def test_the_inputs_device_is_used_and_the_current_one_kept():

@@ -15,7 +15,7 @@ import torch
 from qk._backends import interpreting_triton
 from qk._backends.kernels import Outputs, kernels
 from qk._fake import empty_mask
-from qk._plan import PLANNERS, bind, plan
+from qk._plan import OBSERVING, PLANNERS, bind, plan
 from qk.ascend import DeqScale
 
 triton = pytest.importorskip("triton")
@@ -186,6 +186,90 @@ def test_a_new_block_size_does_not_compile_again(compiled):
     assert len(keys) == 1
 
 
+def observe(op, layout, dtype, /, *, batch=33, switches=True, **options):
+    shape, groups, granularity = OBSERVED[layout](batch)
+    state = *(on_device(groups) for _ in range(3)), on_device(groups, torch.int32)
+    if switches:
+        options |= {"enabled": on_device((1,), torch.uint8), "eps": on_device((1,))}
+    if op == "_observe_fake_quant":
+        options |= {"with_mask": True, "fake_quant_enabled": options.get("enabled")}
+    OPS[op](on_device(shape, dtype), *state, **granularity, **options)
+
+
+OBSERVED = {
+    **{name: layout for name, layout in LAYOUTS.items() if name != "numbers"},
+    "aligned_channels_last": lambda n: ((n, 56, 56, 64), (64,), {"axis": 3}),
+    "tokens": lambda n: ((n, 5, 768), (n, 5, 1), {"block_size": [1, 1, -1]}),
+    "rows": lambda n: ((2 * n, 11008), (2 * n,), {"axis": 0}),
+}
+IN_ONE_KERNEL = ["groups", "tokens", "rows"]
+
+
+@pytest.mark.parametrize("layout", IN_ONE_KERNEL)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_rows_are_observed_and_quantized_by_one_wide_kernel(compiled, layout, dtype):
+    (kernel,) = compiled(observe, "_observe_fake_quant", layout, dtype, update="average")
+    assert not slow_signs(kernel) | inexact_signs(kernel)
+    assert "div.rn.f32" in kernel.asm["ptx"]
+
+
+@pytest.mark.parametrize("layout", ["per_tensor", "channels_first", "aligned_channels_last"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_other_groups_are_read_twice_with_wide_loads(compiled, layout, dtype):
+    ranges, update, quantize = compiled(observe, "_observe_fake_quant", layout, dtype, update="average")
+    assert slow_signs(ranges) <= {"no 128-bit store"}
+    assert not slow_signs(update) & {"spills", "integer division"}
+    assert not slow_signs(quantize)
+    assert not inexact_signs(ranges) | inexact_signs(update) | inexact_signs(quantize)
+    assert "div.rn.f32" in update.asm["ptx"]
+
+
+@pytest.mark.parametrize("layout", [name for name in OBSERVED if name != "short_tiles"])
+def test_observing_a_new_batch_size_does_not_compile_again(compiled, layout):
+    least = (
+        3 if layout == "channels_first" else 1
+    )  # one image's channels are rows, which have their own kernel
+    launches = [
+        compiled(observe, "_observe_fake_quant", layout, torch.float32, update="average", batch=batch)
+        for batch in (least, 2, 16, 33, 4096, 2**24)
+    ]
+    assert len({tuple(kernel.hash for kernel in kernels) for kernels in launches}) == 1
+
+
+@pytest.mark.parametrize("layout", ["per_tensor", "tokens"])
+def test_observing_with_new_values_does_not_compile_again(compiled, layout):
+    settings = [
+        {"averaging_constant": 0.01, "symmetric_zero_point": 0},
+        {"averaging_constant": 1, "symmetric_zero_point": 1, "quant_min": 1, "quant_max": 16},
+        {"averaging_constant": 0.0, "symmetric_zero_point": 128, "range_min": -1.0, "range_max": 6.0},
+    ]
+    launches = [compiled(observe, "observe", layout, torch.float32, update="blend", **s) for s in settings]
+    assert len({tuple(kernel.hash for kernel in kernels) for kernels in launches}) == 1
+
+
+@pytest.mark.parametrize(
+    ("op", "layout", "dtype", "options"),
+    [
+        ("observe", "short_tiles", torch.float16, {"update": "extremes", "switches": False}),
+        ("observe", "odd_channels_first", torch.float64, {"update": "latest", "symmetric_zero_point": 0}),
+        ("_observe_fake_quant", "groups", torch.float64, {"update": "blend", "relu": True, "divide": True}),
+    ],
+    ids=str,
+)
+def test_other_observers_are_exact(compiled, op, layout, dtype, options):
+    for kernel in compiled(observe, op, layout, dtype, **options):
+        assert not inexact_signs(kernel)
+
+
+GATED = {"enabled": on_device((1,), torch.int64), "relu": True}
+
+
+@pytest.mark.parametrize("layout", ["numbers", "odd_channels_first", "channels_last"])
+def test_the_gate_keeps_fake_quant_wide_and_exact(compiled, layout):
+    (kernel,) = compiled(call, "gated_fake_quant", layout, torch.float32, **GATED)
+    assert not slow_signs(kernel) | inexact_signs(kernel)
+
+
 ROUNDINGS = ["half_even", "half_away", "half_up", "toward_zero", "floor", "ceil"]
 OTHERS = [
     *(
@@ -204,6 +288,8 @@ OTHERS = [
     ("_fake_quant_with_mask", "odd_channels_first", torch.float64, {}),
     ("_lsq", "short_tiles", torch.bfloat16, {"divide": True}),
     ("_lsq", "per_tensor", torch.float64, {}),
+    ("_lsq", "channels_first", torch.float32, GATED),
+    ("gated_fake_quant", "groups", torch.float16, {"enabled": number(0)}),
 ]
 
 
@@ -261,7 +347,7 @@ def test_ops_without_tensor_parameters(compiled, op):
 
 
 def test_every_op_is_compiled():
-    assert {op for op, *_ in HOT + OTHERS} | set(PLAIN) >= set(PLANNERS)
+    assert {op for op, *_ in HOT + OTHERS} | {*PLAIN, *OBSERVING} >= set(PLANNERS)
 
 
 def test_an_unaligned_pointer_gets_narrow_loads(compiled):

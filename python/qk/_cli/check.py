@@ -13,6 +13,7 @@ import qk
 from qk._backends import why_missing
 from qk._cli.table import format_table
 from qk._native import _C
+from qk._training import State
 
 Check = Callable[[str], list[Tensor]]
 _SHAPE = (6, 40, 67)  # an odd size, so that there is a tail
@@ -67,6 +68,33 @@ def _learned(device: str) -> list[Tensor]:
     return list(torch.autograd.grad(y.sum(), (scale, zero_point)))
 
 
+def _gated(device: str) -> list[Tensor]:
+    x, results = _floats(device).requires_grad_(), []
+    for on in (0, 1):
+        enabled = torch.tensor([on], device=device)
+        y = torch.ops.qk.gated_fake_quant(x, *_channels(device, 2), axis=2, enabled=enabled, relu=True)
+        results += [y, *torch.autograd.grad(y, x, x.detach())]
+    return results
+
+
+def _observed(x: Tensor, groups: tuple[int, ...], **options: object) -> list[Tensor]:
+    """A batch observed, and then a second one observed and quantized."""
+    state = State.unobserved(groups, x.device)[:4]
+    torch.ops.qk.observe(x.flip(0), *state, **options)
+    return [*torch.ops.qk._observe_fake_quant(x * 0.5, *state, **options, with_mask=True), *state]
+
+
+def _observe(device: str) -> list[Tensor]:
+    x = _floats(device)
+    rows = x[..., :64].bfloat16()
+    return [
+        *_observed(x.clamp(max=1e3), (), update="average", averaging_constant=0.3),
+        *_observed(x.half(), (40,), axis=1, update="blend", relu=True),
+        *_observed(rows, (64,), axis=2, symmetric_zero_point=0),
+        *_observed(rows, (6, 40, 2), block_size=(1, 1, 32), update="latest"),
+    ]
+
+
 def _requant(target: str) -> Check:
     def check(device: str) -> list[Tensor]:
         scale, bias = _channels(device, 2)
@@ -99,7 +127,9 @@ def _checks() -> dict[str, Check]:
         "quant": _quant,
         "dequant": _dequant,
         "fake_quant": _fake_quant,
+        "gated_fake_quant": _gated,
         _LEARNED: _learned,
+        "observe": _observe,
         **{f"requant, {name}": _requant(name) for name in sorted(one_name_each.values())},
         "requant_fixed": _requant_fixed,
         "ascend": _ascend,

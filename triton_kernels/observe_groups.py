@@ -1,0 +1,129 @@
+"""Observes groups of any shape: a whole tensor, channels on any axis, or tiles.
+
+One kernel finds the ranges of slices, as an array of (slice, end, group). The upper ends are negated there,
+so that one minimum merges the slices. Another kernel then moves the state on.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from qk._plan import Call
+
+from .cut import ENOUGH_PROGRAMS, Cut, Tiles, blocks_of, cut_up, place_members, share_of
+from .formula import Options
+from .launch import INTERPRETED, ceil_div, launch, tile_side
+from .nest import Nest, coordinate, offset
+from .observer import INF, Observer, ends_of, observer_of, step
+from .parameters import Parameter, axes_and_strides, read_single
+from .tile import load
+from .words import pack, unpack
+
+_STRETCH = 4096  # of a whole tensor, in one turn
+_PACK = 8  # elements that are one 16-byte access in the narrowest dtype
+_TILES = {1: Tiles(long=(1, 512), short=(32, 32)), _PACK: Tiles(long=(1, 256), short=(8, 32))}
+_GROUPS = 128
+
+
+@triton.jit
+def tensor_ranges(
+    x: tl.tensor, ranges: tl.tensor, enabled: Parameter, size: tl.tensor, STRETCH: tl.constexpr
+) -> None:
+    """A slice is every so many stretches. The one that ends the tensor goes element by element."""
+    if read_single(enabled) != 0:
+        low, high = tl.full((), INF, tl.float32), tl.full((), -INF, tl.float32)
+        lanes, start = tl.arange(0, STRETCH), tl.program_id(0).to(tl.int64) * STRETCH
+        while start < unpack(size):
+            left = tl.minimum(unpack(size) - start, STRETCH).to(tl.int32)
+            if left == STRETCH:
+                ends = ends_of(load(x + start, lanes, None), True)
+            else:
+                ends = ends_of(load(x + start, lanes, lanes < left), lanes < left)
+            low, high = tl.minimum(low, tl.min(ends[0])), tl.maximum(high, tl.max(ends[1]))
+            start += tl.num_programs(0) * STRETCH
+        tl.store(ranges + 2 * tl.program_id(0), low)
+        tl.store(ranges + 2 * tl.program_id(0) + 1, -high)
+
+
+@triton.jit
+def group_ranges(
+    x: tl.tensor,
+    ranges: tl.tensor,
+    enabled: Parameter,
+    groups: tl.tensor,
+    axes: tl.tuple,
+    strides: tl.tuple,
+    cut: Cut,
+    OWNERS: tl.constexpr,
+    MEMBERS: tl.constexpr,
+    MEMBER_AXIS: tl.constexpr,
+    PACK: tl.constexpr,
+    BUNDLED: tl.constexpr,
+) -> None:
+    """The cut counts in packs. BUNDLED says that each element of a pack is in a group of its own."""
+    if read_single(enabled) != 0:
+        share = share_of(cut, OWNERS, MEMBER_AXIS)
+        lanes, places = (
+            tl.expand_dims(tl.arange(0, MEMBERS), 1 - MEMBER_AXIS),
+            tl.arange(0, PACK)[None, None, :],
+        )
+        low = tl.full(((share.owner + lanes)[:, :, None] + places).shape, INF, tl.float32)
+        high, start = -low, share.start
+        while start < share.end:
+            index, valid = place_members(cut, share, start + lanes)
+            ends = ends_of(load(x, index[:, :, None] * PACK + places, valid[:, :, None]), valid[:, :, None])
+            low, high = tl.minimum(low, ends[0]), tl.maximum(high, ends[1])
+            start += MEMBERS
+
+        element = share.first[:, :, None] * PACK + (places if BUNDLED else 0)
+        group = offset([coordinate(element, axis) for axis in axes], strides)
+        for end in tl.static_range(2):
+            least = tl.min((low, -high)[end], MEMBER_AXIS, keep_dims=True)
+            least = least if BUNDLED else tl.min(least, 2, keep_dims=True)
+            row = ranges + (2 * share.slice_number + end) * unpack(groups)
+            tl.store(row + group, least, share.exists[:, :, None])
+
+
+@triton.jit
+def update_groups(
+    ranges: tl.tensor, observer: Observer, groups: tl.tensor, OPTIONS: tl.constexpr, GROUPS: tl.constexpr
+) -> None:
+    group = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)
+    exists = group < unpack(groups)
+    low, high = tl.load(ranges + group, exists), -tl.load(ranges + unpack(groups) + group, exists)
+    step(observer, group, exists, low, high, OPTIONS)
+
+
+def _of_tensor(x: Tensor, observer: Observer) -> Tensor:
+    stretch = tile_side(_STRETCH, x.numel() // 2)
+    slices = min(ceil_div(x.numel(), stretch), 2 if INTERPRETED else ENOUGH_PROGRAMS)
+    ranges = observer.state[0].new_empty(slices, 2, 1)
+    launch(tensor_ranges, slices, x.device, x, ranges, observer.enabled, pack(x.numel()), stretch)
+    return ranges
+
+
+def _of_groups(x: Tensor, observer: Observer, nest: Nest) -> Tensor:
+    (inner, *outer), (run, *blocks) = nest, blocks_of(nest, 0)
+    size = _PACK if inner.extent % _PACK == 0 and (run == 1 or run % _PACK == 0) else 1
+    in_packs = (
+        inner._replace(extent=inner.extent // size),
+        *(loop._replace(pitch=loop.pitch // size) for loop in outer),
+    )
+    cut, owner_tiles, slices, shape = cut_up(in_packs, (ceil_div(run, size), *blocks), _TILES[size])
+
+    groups, (axes, strides) = observer.state[0].numel(), axes_and_strides(nest)
+    ranges = observer.state[0].new_empty(slices, 2, groups)
+    arguments = x, ranges, observer.enabled, pack(groups), axes, strides[0], cut
+    launch(group_ranges, owner_tiles * slices, x.device, *arguments, *shape, size, run == 1)
+    return ranges
+
+
+def observe_groups(call: Call, nest: Nest, options: Options) -> None:
+    (x,), observer = call.inputs, observer_of(call)
+    groups = observer.state[0].numel()
+    ranges = _of_tensor(x, observer) if groups == 1 else _of_groups(x, observer, nest)
+    merged = ranges if len(ranges) == 1 else ranges.amin(0)
+    tile = tile_side(_GROUPS, groups)
+    launch(update_groups, ceil_div(groups, tile), x.device, merged, observer, pack(groups), options, tile)

@@ -1,0 +1,88 @@
+"""Observes and fake-quantizes rows (channels of a weight, tokens, blocks) in one kernel.
+
+A program takes a few rows and goes along them twice, the second time in the cache. Rows are whole words of
+the mask, which also proves to Triton that their accesses are aligned.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from qk import _plan
+from qk._backends.kernels import Outputs
+
+from .formula import Options
+from .launch import ceil_div, launch, tile_side
+from .nest import Nest
+from .observer import INF, Observer, ends_of, observer_of, step
+from .parameters import read_single
+from .quant import bounds_and_gate, fake_quant, prepare_fake_quant
+from .tile import MASK_BITS, flag_words, load, store
+from .words import pack, unpack
+
+_AREA = 2048  # of a tile
+_WIDTHS = (32, 128, 512, 2048)  # few, since each is compiled
+_LONGEST = 2**14  # so that the rows in progress fit in the L2 cache
+
+
+@triton.jit
+def fused_rows(
+    x: tl.tensor,
+    result: tl.tensor,
+    mask: tl.tensor,
+    observer: Observer,
+    singles: tl.tuple,
+    rows: tl.tensor,
+    row_words: tl.tensor,
+    OPTIONS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    exists, words = row < unpack(rows), unpack(row_words).to(tl.int32)
+    length, columns = words * MASK_BITS, tl.arange(0, COLUMNS)[None, :]
+    first = row[:, None] * words * MASK_BITS
+
+    low, high = tl.full((ROWS, COLUMNS), INF, tl.float32), tl.full((ROWS, COLUMNS), -INF, tl.float32)
+    start = tl.where(read_single(observer.enabled) != 0, 0, length)
+    while start < length:
+        column = tl.multiple_of(start, MASK_BITS) + columns
+        valid = exists[:, None] & (column < length)
+        ends = ends_of(load(x, first + column, valid), valid)
+        low, high = tl.minimum(low, ends[0]), tl.maximum(high, ends[1])
+        start += COLUMNS
+    scale, zero_point = step(observer, row, exists, tl.min(low, 1), tl.max(high, 1), OPTIONS)
+
+    if result is not None:
+        lowest, highest, gate = [read_single(each) for each in singles]
+        fields = prepare_fake_quant((scale[:, None], zero_point[:, None], lowest, highest, gate), OPTIONS)
+        start = tl.full((), 0, tl.int32)
+        while start < length:
+            column = start + columns
+            valid = exists[:, None] & (column < length)
+            y, inside = fake_quant((load(x, first + column, valid),), fields, OPTIONS)
+            store(result, first + column, valid, y)
+            if mask is not None:
+                WORDS: tl.constexpr = COLUMNS // MASK_BITS
+                column = start + tl.arange(0, WORDS)[None, :] * MASK_BITS
+                flags = tl.reshape(flag_words(inside), (ROWS, WORDS))
+                tl.store(mask + (first + column) // MASK_BITS, flags, exists[:, None] & (column < length))
+            start += COLUMNS
+
+
+def has_rows(nest: Nest) -> bool:
+    if len(nest) != 2:
+        return False
+    row, down = nest
+    in_order = (row.strides[0], down.strides[0], down.blocks[0]) == (0, 1, 1)
+    return in_order and row.extent % _plan.MASK_BITS == 0 and row.extent <= _LONGEST
+
+
+def observe_rows(call: _plan.Call, nest: Nest, outputs: Outputs, options: Options) -> None:
+    (x,), (length, rows) = call.inputs, (loop.extent for loop in nest)
+    columns = max(width for width in _WIDTHS if width <= length)
+    tile_rows = tile_side(_AREA // columns, rows)
+    arguments = x, outputs.result, outputs.mask, observer_of(call), bounds_and_gate(call)
+    sizes = pack(rows), pack(length // _plan.MASK_BITS)
+    launch(fused_rows, ceil_div(rows, tile_rows), x.device, *arguments, *sizes, options, tile_rows, columns)
