@@ -137,6 +137,7 @@ def test_mistakes_in_defining_one():
     for base, wrong, right in [
         (MinMaxRangeCalculator, "_generate_min_max", "generate_min_max"),
         (QParamsCalculatorBase, "forward", "compute_qparams"),
+        (FakeQuantizeImplBase, "quantize", "fake_quantize"),
         (FakeQuantizeImplBase, "_fused_fake_quant_dequant", "fake_quantize"),
     ]:
         with pytest.raises(TypeError, match=f"defines {wrong}, which qk never calls; define {right}"):

@@ -112,7 +112,9 @@ def _by_name(config: QuantizerConfig, modules: dict[str, nn.Module]) -> Iterator
 def _check_parameter_names(configs: list[ModuleQuantizerConfig | None], model: nn.Module) -> None:
     known = {"weight"}  # the default names it, whatever the model
     for module in model.modules():
-        known.update(module._parameters, module._buffers, getattr(module, "parametrizations", ()))
+        # A TorchScript module's tables have keys(), but cannot be iterated.
+        known.update(module._parameters.keys(), module._buffers.keys())
+        known.update(getattr(module, "parametrizations", ()))
     for config in filter(None, configs):
         for name in config.op_state_spec:
             if name != "*" and name not in known:

@@ -74,10 +74,10 @@ class Stage(Registry):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         for wrong, right in cls._NOT_CALLED.items():
-            if wrong in vars(cls) and right not in vars(cls):
+            if wrong in vars(cls) and not replaces(cls, right):
                 raise TypeError(f"{cls.__name__} defines {wrong}, which qk never calls; define {right}")
 
 
-def replaces(stage: Stage, method: str) -> bool:
+def replaces(stage: type[Stage], method: str) -> bool:
     """Whether any class outside qk defines the method, so that a kernel cannot stand in for it."""
-    return any(method in vars(base) and not base.__module__.startswith("qk.") for base in type(stage).mro())
+    return any(method in vars(base) and not base.__module__.startswith("qk.") for base in stage.mro())

@@ -43,7 +43,7 @@ class FakeQuantizeImplBase(Stage, FakeQuantModule):
     """
 
     REGISTRY: ClassVar[dict[str, Any]] = {}
-    _NOT_CALLED: ClassVar = {"_fused_fake_quant_dequant": "fake_quantize"}
+    _NOT_CALLED: ClassVar = dict.fromkeys(["_fused_fake_quant_dequant", "quantize"], "fake_quantize")
 
     min_val: Tensor
     max_val: Tensor
@@ -69,10 +69,10 @@ class FakeQuantizeImplBase(Stage, FakeQuantModule):
         self._unclaimed = set(kwargs)
 
         self._fixed = fixed is not None
-        self._own_range = replaces(qparams_calculator.range_calculator, "generate_min_max")
-        self._own_update = replaces(qparams_calculator, "update_running_range")
-        self._own_qparams = replaces(qparams_calculator, "compute_qparams")
-        self._own_rounding = replaces(self, "fake_quantize")
+        self._own_range = replaces(type(qparams_calculator.range_calculator), "generate_min_max")
+        self._own_update = replaces(type(qparams_calculator), "update_running_range")
+        self._own_qparams = replaces(type(qparams_calculator), "compute_qparams")
+        self._own_rounding = replaces(type(self), "fake_quantize")
         self._observes_by_plugin = not self._fixed and (
             self._own_range or self._own_update or self._own_qparams
         )
@@ -97,9 +97,8 @@ class FakeQuantizeImplBase(Stage, FakeQuantModule):
 
     def fake_quantize(self, tensor: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
         """Rounds to the grid, with a straight-through gradient. The qparams broadcast against the tensor."""
-        scale, zero_point, _ = torch.broadcast_tensors(
-            scale, zero_point, tensor.new_empty((1,) * tensor.dim())
-        )
+        of_full_rank = tensor.new_empty((1,) * tensor.dim())
+        scale, zero_point, _ = torch.broadcast_tensors(scale, zero_point, of_full_rank)
         blocks = [-1 if size == 1 else 1 for size in scale.shape] if scale.numel() > 1 else None
         return fake_quant(
             tensor, scale, zero_point, self.quant_min, self.quant_max, block_size=blocks, divide=True
@@ -216,9 +215,8 @@ class FakeQuantizeImplBase(Stage, FakeQuantModule):
         if self._own_qparams:
             if torch.equal(min_val, self.min_val) and torch.equal(max_val, self.max_val):
                 return
-            if not torch.equal(
-                self._qparams_of(self.min_val, self.max_val)[0].flatten(), self.scale.flatten()
-            ):
+            from_range, _ = self._qparams_of(self.min_val, self.max_val)
+            if not torch.equal(from_range.view_as(self.scale), self.scale):
                 warnings.warn(
                     f"{type(self.qparams_calculator).__name__}'s scales do not follow from a range alone, so "
                     "they cannot be merged across ranks: each rank keeps its own",
