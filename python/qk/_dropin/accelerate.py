@@ -11,7 +11,6 @@ from torch import nn
 
 from qk._dropin.fake_quantize import FakeQuantize, FixedQParamsFakeQuantize, FusedMovingAvgObsFakeQuantize
 from qk._dropin.hosts import host_name, is_host_instance
-from qk._dropin.observers import is_min_max
 from qk._dropin.settings import check_simulable
 from qk._training import FakeQuantModule
 
@@ -68,6 +67,5 @@ def _convert(module: Any) -> None:
     module._choose_stages()
     module._track_flags()
     # torch's modules follow .half(), and take whatever is assigned to them.
-    module.scale, module.zero_point = module.scale.float(), module.zero_point.int()
-    if is_min_max(observer := module.activation_post_process):
-        observer.float()
+    module._buffers.update(scale=module.scale.float(), zero_point=module.zero_point.int())
+    module.activation_post_process.float()

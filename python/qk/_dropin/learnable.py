@@ -14,6 +14,7 @@ from qk._dropin.observers import MovingAverageMinMaxObserver
 from qk._dropin.settings import SYMMETRIC, symmetric_zero_point
 from qk._training import State, Step
 from qk._training.state import QPARAMS
+from qk._training.tracing import runs_for_real
 
 _EPS = torch.finfo(torch.float32).eps
 
@@ -148,15 +149,12 @@ class LearnableFakeQuantize(FakeQuantize):
             shard.copy_(torch.where(_sharded_like(shard, wanted), _sharded_like(shard, value), shard))
 
 
+@runs_for_real
 def _size_before_tracing(module: LearnableFakeQuantize, channels: int) -> None:
-    """Compiled code cannot reshape a parameter, so the compiler runs this for real, before it reads any."""
+    """Compiled code cannot reshape a parameter, so this must come before the compiler reads them."""
     if module.scale.numel() == 1 and module.activation_post_process.min_val.numel() == 0:
         module._resize((channels,))
     module._sized = True
-
-
-# As torch.compiler.assume_constant_result marks it, without importing the compiler.
-_size_before_tracing._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _whole(tensor: Any) -> Tensor:

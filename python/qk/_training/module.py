@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import _disable_current_modes
 
 from qk._buffers import ExactBuffers
 from qk._training import recompute
@@ -25,22 +24,7 @@ from qk._training.state import (
     size_range,
 )
 from qk._training.step import State, Step, fake_quant, observe, observe_and_fake_quant, qparams_of
-
-
-class _RealFlags:
-    """An exporter swaps a module's buffers for tensors without values, but does not look in here."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self._flags = {name: module._buffers.get(name) for name in FLAGS}
-
-    def is_on(self, name: str) -> bool:
-        tracing = torch._C._get_tracing_state()
-        torch._C._set_tracing_state(None)
-        try:
-            with _disable_current_modes(), torch._C.DisableTorchFunction():
-                return bool(self._flags[name])
-        finally:
-            torch._C._set_tracing_state(tracing)
+from qk._training.tracing import RealFlags, exporting_to_onnx, is_on
 
 
 class FakeQuantModule(ExactBuffers):
@@ -91,7 +75,7 @@ class FakeQuantModule(ExactBuffers):
         compiling = torch.compiler.is_compiling()
         exporting = torch.compiler.is_exporting() if compiling else torch._C._get_tracing_state() is not None
         if exporting:
-            if not torch.compiler.is_dynamo_compiling() and torch.onnx.is_in_onnx_export():
+            if exporting_to_onnx():
                 return self._export_to_onnx(x, step)
             self._expect_sized()
 
@@ -200,11 +184,11 @@ class FakeQuantModule(ExactBuffers):
         name = type(self).__name__
         if step.relu:
             x = x.relu()
-        if not self._real_flags.is_on("fake_quant_enabled"):
+        if not is_on(self._real_flags, "fake_quant_enabled"):
             return x
         if self._dynamic:
             raise RuntimeError(f"{name} finds a new range for each input, which qk cannot export to ONNX")
-        if self._real_flags.is_on("observer_enabled"):
+        if is_on(self._real_flags, "observer_enabled"):
             raise RuntimeError(f"{name}'s observer is on, which ONNX cannot express. Call disable_observer()")
         return quantize_dequantize(x, step, *self._frozen_qparams())
 
@@ -296,4 +280,4 @@ class FakeQuantModule(ExactBuffers):
             self._track_flags()
 
     def _track_flags(self) -> None:
-        self._real_flags = _RealFlags(self)
+        self._real_flags = RealFlags({name: self._buffers.get(name) for name in FLAGS})

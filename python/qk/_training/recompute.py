@@ -13,6 +13,7 @@ Both steps are ops, so that compiled code takes them each time that it runs.
 from __future__ import annotations
 
 import inspect
+import operator
 import sys
 import warnings
 import weakref
@@ -181,10 +182,12 @@ def _never_recomputed(scale: Tensor, zero_point: Tensor, enabled: Tensor) -> Sna
     before = len(nodes)
     with torch._C._AutoDispatchBelowAutograd():
         snapshot: Snapshot = as_at_first(scale, zero_point, enabled)
-    for node in islice(reversed(nodes), len(nodes) - before):
-        for kept in (node, *node.all_input_nodes):  # the state too, in case later code reads it
-            if kept.op == "call_function":
-                kept.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    kept = [*islice(reversed(nodes), len(nodes) - before)]
+    kept += [source for node in kept for source in node.all_input_nodes]  # later code may read the state
+    kept += [node.args[0] for node in kept if node.target is operator.getitem]  # the op that updated it
+    for node in kept:
+        if node.op == "call_function":
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     return snapshot
 
 
