@@ -79,11 +79,16 @@ def annotate_inputs_except(
         if not is_float(operand) or operand in inner:
             continue
         if name := state_name(operand):
-            if spec := state_spec(config, name):
+            # The spec for "weight" also meets a norm's gain, which may lack the axis that it names.
+            if (spec := state_spec(config, name)) and _fits(spec, len(operand.meta["shape"])):
                 wishes.inputs.setdefault(operand, Wish(spec, config, node, name, is_weight=True))
         elif not (is_layer and index == _BIAS) and (spec := input_spec(config, index)):
             role = "input" if is_layer and index == 0 else f"input_{index}"
             wishes.inputs.setdefault(operand, Wish(spec, config, node, role))
+
+
+def _fits(spec: QuantizationSpec, rank: int) -> bool:
+    return not spec.granularity._placed(0, 0)._misfit(rank)
 
 
 def _numbered_operands(node: fx.Node) -> dict[int, fx.Node]:

@@ -1,12 +1,13 @@
-"""Exporting a model in each of its modes, leaving no trace on it, and refusing what export would get wrong."""
+"""Exporting a model in each of its modes, and refusing what the export would get wrong."""
 
 from __future__ import annotations
 
+import math
 import pickle
 import random
 import sys
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,9 +18,12 @@ from torch.autograd.function import BackwardCFunction
 from torch.utils import _pytree as pytree
 
 from qk.quantization._graph.convention import Convention, TensorInput
+from qk.quantization._graph.errors import Uncapturable, refusing_on_error
 from qk.quantization._graph.examples import Example, convention_of, examples_to_try
-from qk.quantization._graph.plain import Constants, Uncapturable, plain_graph
+from qk.quantization._graph.overrides import untouched
+from qk.quantization._graph.plain import Constants, plain_graph
 from qk.quantization._graph.tree import is_plain_norm
+from qk.quantization._placement import joined
 
 
 @dataclass
@@ -33,7 +37,8 @@ def capture(
     model: nn.Module, inputs: tuple[Any, ...], dynamic_shapes: Any, constants: Constants
 ) -> list[Capture]:
     """The model in eval mode, then in every other mix of modes that it is likely to be run in."""
-    *preferred, last_resort = examples_to_try(model, inputs, dynamic_shapes)
+    with refusing_on_error("torch.export failed on the example inputs"):
+        *preferred, last_resort = examples_to_try(model, inputs, dynamic_shapes)
     for example in preferred:
         try:
             captures = _capture_modes(model, example, constants)
@@ -67,26 +72,12 @@ def _capture_modes(model: nn.Module, example: Example, constants: Constants) -> 
             flags = {name: module.training for name, module in modules.items()}
             # A batch norm is called as a module, so its mode is never in a graph.
             key = tuple(flags[name] for name in flags if not (name and is_plain_norm(modules[name])))
-            if key not in captures:
-                exported = _export(model, example)
-                graph = plain_graph(exported, model, constants)
-                captures[key] = Capture(flags, graph, convention_of(model, example.inputs, exported))
+            if key in captures:
+                continue
+            exported = _export(model, example)
+        graph = plain_graph(exported, model, constants)
+        captures[key] = Capture(flags, graph, convention_of(model, example.inputs, exported))
     return list(captures.values())
-
-
-@contextmanager
-def untouched(model: nn.Module) -> Iterator[None]:
-    """Undoes what train(), eval() and the forward do to the modules' attributes."""
-    attributes = [(module, dict(vars(module))) for module in model.modules()]
-    trainable = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
-    try:
-        yield
-    finally:
-        for module, before in attributes:
-            vars(module).clear()
-            vars(module).update(before)
-        for parameter, requires_grad in trainable:
-            parameter.requires_grad = requires_grad
 
 
 def _export(model: nn.Module, example: Example) -> torch.export.ExportedProgram:
@@ -94,25 +85,33 @@ def _export(model: nn.Module, example: Example) -> torch.export.ExportedProgram:
     for name, module in model.named_modules():
         if name and is_plain_norm(module):
             module.forward = partial(_one_batch_norm, module, name, module.training, problems)
-    hook = model.register_forward_hook(lambda _, __, output: problems.extend(_custom_gradients(output)))
-    generators = _host_generators()
-    try:
-        with torch.enable_grad():  # or the model's own no_grad() blocks would not show
-            exported = torch.export.export(
-                model, example.inputs, dynamic_shapes=example.dynamic_shapes, strict=False
-            )
-    except Exception as error:
-        summary = str(error).strip().partition("\n\n")[0]
-        mode = "train" if model.training else "eval"
-        raise Uncapturable(
-            f"torch.export failed in {mode} mode with {type(error).__name__}: {summary}"
-        ) from error
-    finally:
-        hook.remove()
+    generators, numbers = _host_generators(), _numbers(model)
+    changed: list[str] = []
+
+    def inspect_forward(_: nn.Module, __: Any, output: Any) -> None:  # before export undoes what it did
+        problems.extend(_custom_gradients(output))
+        changed.extend(name for name, value in _numbers(model).items() if value != numbers.get(name, value))
+
+    with (
+        model.register_forward_hook(inspect_forward),
+        refusing_on_error(f"torch.export failed in {'train' if model.training else 'eval'} mode"),
+        torch.enable_grad(),  # or the model's own no_grad() blocks would not show
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", r"The tensor attributes? \S*_flat_weights")  # any RNN's cache
+        exported = torch.export.export(
+            model, example.inputs, dynamic_shapes=example.dynamic_shapes, strict=False
+        )
     if _host_generators() != generators:
         problems.append("it draws from Python's or NumPy's random numbers, and one draw would be baked in")
     if problems:
         raise Uncapturable(problems[0])
+    if changed:
+        warnings.warn(
+            f"the forward changes {', '.join(changed)}, but graph mode keeps the present value of a Python "
+            "number. If it matters, make it a buffer, or use execution_mode='eager'",
+            stacklevel=6,
+        )
     return exported
 
 
@@ -137,10 +136,19 @@ def _custom_gradients(output: Any) -> Iterator[str]:
         pending += [before for before, _ in step.next_functions]
         if isinstance(step, BackwardCFunction):
             function = step._forward_cls
-            if not function.__module__.startswith(("qk.", "torch._library.")):
+            if not function.__module__.startswith(("qk.", "torch._library.", "torch._higher_order_ops.")):
                 yield f"the backward of its autograd.Function {function.__name__} would be lost"
 
 
 def _host_generators() -> bytes:
     numpy = sys.modules.get("numpy.random")
     return pickle.dumps((random.getstate(), numpy and numpy.get_state()))
+
+
+def _numbers(model: nn.Module) -> dict[str, float]:
+    return {
+        joined(path, name): value
+        for path, module in model.named_modules()
+        for name, value in vars(module).items()
+        if isinstance(value, int | float) and not math.isnan(value)
+    }

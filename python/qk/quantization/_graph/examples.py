@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 from torch import Tensor, nn
-from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.export import AdditionalInputs, Dim, ExportedProgram, ShapesCollection
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -24,14 +24,17 @@ class Example(NamedTuple):
 
 def examples_to_try(model: nn.Module, inputs: tuple[Any, ...], dynamic_shapes: Any) -> list[Example]:
     """torch.export fixes every size that is 1, while a graph captured at 2 also runs at 1."""
+    if isinstance(dynamic_shapes, ShapesCollection | AdditionalInputs):
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(model, inputs)
     # Separate copies, or a tensor that is given twice would be taken for one input.
     inputs = pytree.tree_map_only(Tensor, lambda x: x.detach().clone(), inputs)
     if dynamic_shapes is None:
         batches = _tensors_with_a_batch(inputs)
-        widened = _widen(inputs, [(x, 0) for x in batches]) if batches and len(batches[0]) == 1 else None
-        return [Example(each, _any_batch(model, each)) for each in (widened, inputs) if each is not None]
-    if isinstance(dynamic_shapes, ShapesCollection):
-        raise ValueError("dynamic_shapes: pass collection.dynamic_shapes(model, example_inputs)")
+        guesses: list[list[Tensor]] = [[]]
+        if batches and len(batches[0]) == 1:  # other inputs' first sizes may be 1 for other reasons
+            guesses = [batches, batches[:1], []] if len(batches) > 1 else [batches, []]
+        widened = [_widen(inputs, [(x, 0) for x in guess]) for guess in guesses]
+        return [Example(each, _any_batch(model, each)) for each in widened]
     by_name = isinstance(dynamic_shapes, Mapping)
     tree = inspect.signature(model.forward).bind(*inputs).arguments if by_name else inputs
     return [Example(_widen(inputs, list(_dynamic_dimensions(tree, dynamic_shapes))), dynamic_shapes)]

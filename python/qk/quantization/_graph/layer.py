@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor, nn
 
-from qk.quantization._bias import round_bias
+from qk.quantization._bias import rounded_bias
 from qk.quantization.spec import FakeQuantizeImplBase
 
 Kind = Literal["linear", "conv", "conv_transpose"]
@@ -57,8 +57,7 @@ class Layer(nn.Module):
         weight, bias = self.fold(weight, bias, norm)
         weight = quantizer(weight)
         if input_quantizer is not None and bias is not None:
-            switches = input_quantizer.fake_quant_enabled, quantizer.fake_quant_enabled
-            bias = round_bias(bias, input_quantizer.scale, quantizer.scale, *switches)
+            bias = rounded_bias(bias, input_quantizer, quantizer)
         return self.compute(x, weight, bias)
 
     def compute(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

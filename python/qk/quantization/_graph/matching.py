@@ -8,7 +8,7 @@ from torch import fx, nn
 
 from qk.quantization._graph.annotation import annotate_output, annotation
 from qk.quantization._graph.modes import Modes
-from qk.quantization._graph.ops import WEIGHTED, arguments_of, kept_inputs, name_of, readers_of
+from qk.quantization._graph.ops import WEIGHTED, arguments_of, is_in_place, kept_inputs, name_of, readers_of
 from qk.quantization._graph.patterns import AnnotationPatternRegistry, BaseAnnotationPattern
 from qk.quantization.config import ModuleQuantizerConfig
 
@@ -32,9 +32,9 @@ def annotate(modes: Modes, configs: Configs, tree: nn.Module) -> None:
         config = configs[match[0].meta["module"]]
         if config is None or not all(_may_follow(node, configs) for node in match[1:]):
             continue
-        before = annotation(match[-1]).output
+        was_free = not annotation(match[-1]).match
         annotator(match, config, keeping_range)
-        if annotation(match[-1]).output is not before:
+        if was_free and annotation(match[-1]).match:
             _honour_own_config(match[-1], config, configs)
 
 
@@ -82,6 +82,10 @@ def _why_unfoldable(norm: fx.Node, modes: Modes) -> str | None:
     for twins in modes.twins:
         if layer in twins and readers_of(twins[layer]) != [twins.get(norm)]:
             return "something else also reads the layer's output"
+    if any(x.meta["mutated"] for x in layer.all_input_nodes) and any(
+        is_in_place(node) for node in norm.graph.nodes if layer < node < norm
+    ):
+        return "something writes to the layer's input before the batch norm runs"
     if layer.meta["contexts"] != norm.meta["contexts"]:
         return "it is in another no_grad or autocast block than the layer"
     return None

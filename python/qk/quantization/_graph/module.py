@@ -22,18 +22,27 @@ QUANTIZERS = "_qk_quantizers"
 _Self = TypeVar("_Self", bound="Scope")
 
 
+class Pins(NamedTuple):
+    """What an override of `train(mode)` does besides passing the mode on, by relative names."""
+
+    training: dict[str, bool]
+    requires_grad: dict[str, bool]
+
+
 class Scope(nn.Module):
     """Stands where the user's model had a module, and holds what that held. Its code is in the graph."""
 
     def __init__(self) -> None:
         super().__init__()
-        # If the module's own train() did more than pass the mode on: for each mode, the exceptions by name.
-        self._qk_pinned: dict[bool, dict[str, bool]] = {}
+        self._qk_pins: dict[bool, Pins] = {}
 
     def train(self: _Self, mode: bool = True) -> _Self:
         super().train(mode)
-        for name, training in self._qk_pinned.get(mode, {}).items():
-            self.get_submodule(name).training = training
+        if pins := self._qk_pins.get(mode):
+            for name, training in pins.training.items():
+                self.get_submodule(name).training = training
+            for name, requires_grad in pins.requires_grad.items():
+                self.get_parameter(name).requires_grad = requires_grad
         return self
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -44,13 +53,16 @@ class SequenceScope(Scope):
     """A Sequential or ModuleList, which can still be indexed."""
 
     def __getitem__(self, index: int) -> nn.Module:
-        return list(self)[index]
+        return self._items()[index]
 
     def __iter__(self) -> Iterator[nn.Module]:
-        return (module for module in self._modules.values() if module is not None)
+        return iter(self._items())
 
     def __len__(self) -> int:
-        return len(self._modules)
+        return len(self._items())
+
+    def _items(self) -> list[Any]:
+        return [module for name, module in self._modules.items() if name not in (LAYERS, QUANTIZERS)]
 
 
 def fetch(root: nn.Module, path: Any) -> Any:
@@ -165,3 +177,7 @@ class PreparedGraph(GraphModel):
         function = node.target if callable(node.target) else fetch(self, node.target)
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._evaluate)
         return function(*args, **kwargs)
+
+
+class PreparedSequence(PreparedGraph, SequenceScope):
+    """The same, of a Sequential."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from functools import cache
 from typing import Any
 
 from torch import fx
@@ -16,6 +17,7 @@ def _in_each_rank(*stems: str) -> frozenset[str]:
 CONVOLUTIONS = _in_each_rank("conv")
 TRANSPOSED_CONVOLUTIONS = _in_each_rank("conv_transpose")
 WEIGHTED = CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS | {"linear"}
+MATRIX_PRODUCTS = frozenset({"matmul", "mm", "bmm", "addmm", "baddbmm"})
 
 ACTIVATIONS = (
     *("relu", "relu6", "leaky_relu", "elu", "silu", "gelu"),
@@ -75,6 +77,7 @@ _SPELLINGS = {
 _SYNONYMS = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings}
 
 
+@cache
 def canonical(name: str) -> str:
     """One name for an op's spellings, in place or not."""
     name = name.removesuffix("_") if not name.endswith("__") else name.strip("_")
@@ -133,9 +136,11 @@ def is_in_place(node: fx.Node) -> bool:
     return isinstance(node.target, OpOverload) and bool(node.target._schema.is_mutable)
 
 
-def is_matchable(node: fx.Node) -> bool:
-    """Whether a pattern may hold it: arithmetic on the weights alone is done before the model is deployed."""
-    return is_float(node) and not node.meta["constant"] and not is_in_place(node)
+def matches(node: fx.Node, name: str) -> bool:
+    """Whether it can be this op of a pattern. Arithmetic on the weights alone is done before deployment."""
+    is_relu6 = name == "relu6" and name_of(node) == "hardtanh" and node.args[1:] == (0, 6)  # as nn.ReLU6 is
+    is_named = name_of(node) == name or is_relu6
+    return is_named and is_float(node) and not node.meta["constant"] and not is_in_place(node)
 
 
 def kept_inputs(node: fx.Node) -> list[fx.Node]:

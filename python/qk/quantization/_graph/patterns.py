@@ -74,15 +74,12 @@ class BaseAnnotationPattern:
         if not isinstance(pattern, OpsListPattern):
             raise ValueError(f"{cls.__name__}.generate_patterns must give OpsListPatterns, not {pattern!r}")
         first, *rest = pattern.pattern
-        chains = [
-            [node] for node in model.graph.nodes if ops.name_of(node) == first and ops.is_matchable(node)
-        ]
+        chains = [[node] for node in model.graph.nodes if ops.matches(node, first)]
         for name in rest:
             chains = [
                 [*chain, readers[0]]
                 for chain in chains
-                if len(readers := ops.readers_of(chain[-1])) == 1
-                if ops.name_of(readers[0]) == name and ops.is_matchable(readers[0])
+                if len(readers := ops.readers_of(chain[-1])) == 1 and ops.matches(readers[0], name)
             ]
         return chains
 

@@ -7,17 +7,26 @@ from typing import Any
 
 from torch import nn
 
-from qk.quantization._graph.capture import capture, fixed_batch, untouched
+from qk.quantization._graph.capture import capture, fixed_batch
 from qk.quantization._graph.grids import Grids
 from qk.quantization._graph.matching import annotate
 from qk.quantization._graph.modes import Modes, compare_modes
-from qk.quantization._graph.module import ANCHOR, GraphModel, PreparedGraph, Scope, Variants, attach
+from qk.quantization._graph.module import (
+    ANCHOR,
+    GraphModel,
+    PreparedGraph,
+    PreparedSequence,
+    Scope,
+    Variants,
+    attach,
+)
+from qk.quantization._graph.overrides import overrides_train, pins_of
 from qk.quantization._graph.plain import Constants, main_device
 from qk.quantization._graph.plan import Plan
 from qk.quantization._graph.program import Program
 from qk.quantization._graph.report import left_float
 from qk.quantization._graph.rewrite import inference_graph, running_graph
-from qk.quantization._graph.tree import exceptions_to_mode, is_plain_norm, is_torch_leaf, mirror
+from qk.quantization._graph.tree import is_plain_norm, is_torch_leaf, mirror
 from qk.quantization._placement import Placement
 from qk.quantization.config import QuantizerConfig
 from qk.quantization.config._resolve import resolve
@@ -44,7 +53,11 @@ def place(
     grids = Grids(deployed.graph, configs, config.global_config)
     plan = Plan(deployed.graph, grids, model, constants.device, config.quantize_bias)
 
-    prepared = PreparedGraph(deployed.convention, inference_graph(plan, modes), _variants(plan, modes))
+    variants = _variants(plan, modes)
+    if idle := _idle_in_training(plan, variants):
+        _warn(f"{', '.join(idle)} run only in eval mode: set their ranges in calibration_mode()")
+    kind = PreparedSequence if isinstance(model, nn.Sequential) else PreparedGraph
+    prepared = kind(deployed.convention, inference_graph(plan, modes), variants)
     _furnish(prepared, model, constants)
     _pin_modes(prepared, model)
     for path, module in plan.modules.items():
@@ -60,12 +73,9 @@ def _furnish(root: GraphModel, model: nn.Module, constants: Constants) -> None:
 
 
 def _pin_modes(prepared: PreparedGraph, model: nn.Module) -> None:
-    """Keeps what the overrides of train() do to the modes."""
     for name, module in model.named_modules():
-        scope = prepared.get_submodule(name)
-        if type(module).train is not nn.Module.train and isinstance(scope, Scope):
-            with untouched(model):
-                scope._qk_pinned = {mode: exceptions_to_mode(module, mode) for mode in (False, True)}
+        if overrides_train(module) and isinstance(scope := prepared.get_submodule(name), Scope):
+            scope._qk_pins = {mode: pins_of(module, mode) for mode in (False, True)}
 
 
 def _variants(plan: Plan, modes: Modes) -> Variants:
@@ -73,15 +83,14 @@ def _variants(plan: Plan, modes: Modes) -> Variants:
     for index, each in enumerate(modes.captures):
         flags = tuple(each.flags[name] for name in modes.watched)
         if flags not in programs:
-            graph = running_graph(plan, modes, index)
-            programs[flags] = list(flags), each.convention, Program(graph)
-            used = {node.meta.get("quantizer") for node in graph.nodes} | {
-                str(node.target) for node in graph.nodes
-            }
-            idle = [site.name for path, site in plan.sites.items() if not {path, site.name} & used]
-            if idle and index == 1:
-                _warn(f"{', '.join(idle)} run only in eval mode: set their ranges in calibration_mode()")
+            programs[flags] = list(flags), each.convention, Program(running_graph(plan, modes, index))
     return Variants(modes.watched, list(programs.values()))
+
+
+def _idle_in_training(plan: Plan, variants: Variants) -> list[str]:
+    *_, program = variants.programs[:2][-1]  # train mode's comes second, if it is not eval mode's too
+    used = {node.target for node in program.graph().nodes}
+    return [site.name for path, site in plan.sites.items() if path not in used]
 
 
 def _warn(message: str) -> None:

@@ -17,8 +17,10 @@ from torch import Tensor, fx, nn
 from torch._ops import HigherOrderOperator
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
+from torch.utils._pytree import tree_leaves
 
 from qk.quantization._graph.aliasing import remove_in_place_ops
+from qk.quantization._graph.errors import Uncapturable
 from qk.quantization._graph.examples import fixed_sizes
 from qk.quantization._graph.module import ANCHOR, fetch
 from qk.quantization._graph.ops import name_of
@@ -28,14 +30,6 @@ aten = torch.ops.aten
 
 # The ops that stand for a `with` block, and how many of their arguments are its settings.
 _BLOCKS = {"wrap_with_set_grad_enabled": ("grad", 1), "wrap_with_autocast": ("autocast", 4)}
-
-
-class Uncapturable(RuntimeError):
-    def __init__(self, reason: str) -> None:
-        super().__init__(
-            f"graph mode cannot capture this model: {reason}\n"
-            "QuantizerConfig(execution_mode='eager') captures no graph, and takes any model."
-        )
 
 
 class Constants:
@@ -56,7 +50,7 @@ class Constants:
 
 
 def main_device(model: nn.Module, inputs: Sequence[Any]) -> torch.device:
-    tensors = itertools.chain(model.parameters(), model.buffers(), torch.utils._pytree.tree_leaves(inputs))
+    tensors = itertools.chain(model.parameters(), model.buffers(), tree_leaves(inputs))
     return next((x.device for x in tensors if isinstance(x, Tensor)), torch.device("cpu"))
 
 

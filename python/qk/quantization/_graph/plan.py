@@ -66,11 +66,10 @@ class Plan:
     def _add_grid(self, grid: Grid) -> None:
         namesake, value = grid.namesake, grid.taps[0].value
         if namesake.is_weight:
-            name, axes = str(value.target), (0, len(value.meta["shape"]) - 1)
+            name, axes = str(value.target), _parameter_axes(value, namesake.node)
         else:
-            head = (namesake.role == "output" and annotation(namesake.node).match) or [namesake.node]
             axis = _channel_axis(grid.wish.node)
-            name, axes = joined(self.label(head[0]), namesake.role), (axis, axis)
+            name, axes = joined(self.label(_nodes_served(namesake)[0]), namesake.role), (axis, axis)
         fixed = FIXED_GRIDS[grid.fixed][1] if grid.fixed else None
         owners = [node for wish in grid.served for node in _nodes_served(wish)]
         self.paths[grid] = self._add_quantizer(name, grid.wish._replace(spec=grid.spec), axes, owners, fixed)
@@ -177,6 +176,13 @@ def _norm_to_fold(layer: fx.Node) -> fx.Node | None:
         ):
             return norm
     return None
+
+
+def _parameter_axes(parameter: fx.Node, reader: fx.Node) -> tuple[int | None, int | None]:
+    """That of the output channels, and the summed one, for an op that is not a layer."""
+    last = len(parameter.meta["shape"]) - 1
+    is_right_factor = ops.name_of(reader) in ops.MATRIX_PRODUCTS and ops.operands_of(reader)[-1] is parameter
+    return (last, last - 1) if is_right_factor and last > 0 else (0, last)
 
 
 def _channel_axis(node: fx.Node) -> int | None:

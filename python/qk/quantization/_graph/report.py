@@ -11,7 +11,7 @@ from qk.quantization._graph.modes import Modes
 from qk.quantization._graph.plan import Plan
 
 _ARITHMETIC = {"add", "mul", "sub", "div"}
-_PRODUCTS = {"matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "scaled_dot_product_attention"}
+_PRODUCTS = ops.MATRIX_PRODUCTS | {"einsum", "scaled_dot_product_attention"}
 
 
 def left_float(plan: Plan, modes: Modes, configs: Configs) -> dict[str, str]:
@@ -52,5 +52,7 @@ def _reasons(node: fx.Node, plan: Plan, configs: Configs) -> dict[str, str]:
         computed = not ops.arguments_of(node)["weight"].meta["constant"]
         reason = "its weight depends on the input" if computed else "op_state_spec has no spec for its weight"
     else:
-        return {str(x.target): "op_state_spec has no spec for it" for x in state if x not in wishes.inputs}
+        return {
+            str(x.target): "op_state_spec has no spec that fits it" for x in state if x not in wishes.inputs
+        }
     return {plan.label(node): reason}

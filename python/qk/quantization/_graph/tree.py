@@ -12,7 +12,8 @@ _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 def is_plain_norm(module: nn.Module) -> bool:
     """Whether it is a batch norm with torch's own forward."""
-    return type(module).forward in (_BatchNorm.forward, nn.SyncBatchNorm.forward) and not module._modules
+    forward = getattr(module.forward, "__func__", None)
+    return forward in (_BatchNorm.forward, nn.SyncBatchNorm.forward) and not module._modules
 
 
 def is_torch_leaf(module: nn.Module) -> bool:
@@ -50,10 +51,3 @@ def _stand_in(module: nn.Module) -> nn.Module:
         if name not in _MODULE_INTERNALS and not isinstance(value, Tensor):
             vars(layer)[name] = value
     return layer
-
-
-def exceptions_to_mode(module: nn.Module, mode: bool) -> dict[str, bool]:
-    """Calls `module.train(mode)`, and gives the descendants that do not follow, such as a frozen batch norm."""
-    nn.Module.train(module, mode)
-    module.train(mode)
-    return {name: child.training for name, child in module.named_modules() if child.training != mode}
