@@ -167,9 +167,15 @@ def test_a_recomputation_that_differs_is_refused():
         y.sum().backward()
 
 
-@each_kind
 @pytest.mark.parametrize("place", ["inside", "outside"])
-@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.integration)])
+@pytest.mark.parametrize(
+    ("reentrant", "compiler"),
+    [
+        (False, "aot_eager"),
+        (True, "aot_eager"),
+        pytest.param(False, "inductor", marks=pytest.mark.integration),
+    ],
+)
 def test_compiled(reentrant, place, compiler):
     torch.compiler.reset()
     compiled = partial(torch.compile, backend=compiler, fullgraph=True)

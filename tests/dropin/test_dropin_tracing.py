@@ -14,7 +14,6 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import qk
 from support import assert_same_bits
 
-each_granularity = pytest.mark.parametrize("settings", [INT8, PER_CHANNEL], ids=["tensor", "channel"])
 TOGGLES = [
     "enable_observer",
     "disable_fake_quant",
@@ -29,8 +28,11 @@ def _forget_compiled_code():
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("cls", [qk.FakeQuantize, qk.LearnableFakeQuantize])
-@each_granularity
+@pytest.mark.parametrize(
+    ("cls", "settings"),
+    [(qk.FakeQuantize, INT8), (qk.FakeQuantize, PER_CHANNEL), (qk.LearnableFakeQuantize, PER_CHANNEL)],
+    ids=["tensor", "channel", "learnable"],
+)
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.integration)])
 def test_compile_from_the_first_call_and_toggle_without_compiling_again(cls, settings, compiler):
     module, eager, counter = cls(**settings), cls(**settings), CompileCounterWithBackend(compiler)

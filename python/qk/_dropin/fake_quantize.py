@@ -20,7 +20,7 @@ from qk._dropin.observers import (
 from qk._dropin.settings import PER_CHANNEL, SYMMETRIC, check_simulable, integer_range, is_custom, step_of
 from qk._training import FakeQuantModule, State, Step
 from qk._training.state import QPARAMS, replace
-from qk._training.tracing import is_on
+from qk._training.tracing import exporting, is_on
 
 
 # ABC comes first, as in the hosts' classes, or Python would not let `accelerate` swap one for the other.
@@ -111,7 +111,7 @@ class FakeQuantize(ABC, WithArgs, FakeQuantModule):
     def _observe(self, x: Tensor, step: Step, state: State) -> tuple[Tensor, Tensor]:
         if self._min_max:
             return super()._observe(x, step, state)
-        if is_on(self._real_flags, "observer_enabled") if torch.compiler.is_exporting() else state.enabled:
+        if is_on(self._real_flags, "observer_enabled") if exporting() else state.enabled:
             self.activation_post_process(x)
             for name, value in zip(QPARAMS, self.activation_post_process.calculate_qparams(), strict=True):
                 self._store(name, value.detach())

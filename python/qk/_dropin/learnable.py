@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import Function
 from torch.nn.parallel import DistributedDataParallel
 
 from qk._dropin.fake_quantize import FakeQuantize
@@ -14,7 +15,7 @@ from qk._dropin.observers import MovingAverageMinMaxObserver
 from qk._dropin.settings import SYMMETRIC, symmetric_zero_point
 from qk._training import State, Step
 from qk._training.state import QPARAMS
-from qk._training.tracing import runs_for_real
+from qk._training.tracing import exporting, runs_for_real
 
 _EPS = torch.finfo(torch.float32).eps
 
@@ -96,14 +97,11 @@ class LearnableFakeQuantize(FakeQuantize):
     def _fake_quant(
         self, x: Tensor, step: Step, scale: Tensor, zero_point: Tensor, enabled: Tensor
     ) -> Tensor:
-        factor = (
-            (max(x.numel() // scale.numel(), 1) * max(step.quant_max, 1)) ** -0.5
-            if self.use_grad_scaling
-            else 1
-        )
-        # Each sum has the value of this call's copy, and the gradient of the parameter.
-        scale = scale + factor * (self.scale - self.scale.detach()).float()
-        zero_point = zero_point + factor * (self.zero_point - self.zero_point.detach()).float()
+        factor = 1.0
+        if self.use_grad_scaling:
+            factor = (max(x.numel() // scale.numel(), 1) * max(step.quant_max, 1)) ** -0.5
+        scale = _with_gradient_of(factor * self.scale.float(), scale)
+        zero_point = _with_gradient_of(factor * self.zero_point.float(), zero_point)
         return super()._fake_quant(x, step, scale, zero_point, enabled)
 
     def _frozen_qparams(self) -> tuple[Tensor, Tensor]:
@@ -130,12 +128,11 @@ class LearnableFakeQuantize(FakeQuantize):
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
         # What the next forward pass would clamp is not damage. Nor is a FakeQuantize's integer zero point.
-        saved = [state_dict.get(prefix + name) for name in QPARAMS]
+        saved: Any = [state_dict.get(prefix + name) for name in QPARAMS]
         if all(isinstance(value, Tensor) and not value.is_complex() for value in saved):
-            for name, value, usable in zip(
-                QPARAMS, saved, self._usable(*saved, torch.finfo(torch.float32).tiny), strict=True
-            ):
-                state_dict[prefix + name] = usable.where(value.isfinite(), torch.nan)
+            usable = self._usable(saved[0], saved[1], eps=torch.finfo(torch.float32).tiny)
+            for name, value, clamped in zip(QPARAMS, saved, usable, strict=True):
+                state_dict[prefix + name] = clamped.where(value.isfinite(), torch.nan)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _follows_range(self) -> Tensor:
@@ -147,6 +144,24 @@ class LearnableFakeQuantize(FakeQuantize):
         if (shard := self._shards.get(name)) is not None:
             value = value.to(shard.dtype).view_as(wanted)
             shard.copy_(torch.where(_sharded_like(shard, wanted), _sharded_like(shard, value), shard))
+
+
+class _StandIn(Function):
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, value: Tensor) -> Any:
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad, None
+
+
+def _with_gradient_of(source: Tensor, value: Tensor) -> Tensor:
+    """A call rounds with its own copy of a parameter, since the next call may overwrite the parameter."""
+    if exporting():  # a Function's backward would be lost
+        return value + (source - source.detach())
+    standing_in: Tensor = _StandIn.apply(source, value)
+    return standing_in
 
 
 @runs_for_real

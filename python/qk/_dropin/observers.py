@@ -23,6 +23,7 @@ from qk._dropin.settings import (
 )
 from qk._training import State, observe, qparams_of, recompute, unobserved_range
 from qk._training.state import RANGE, expect_floats, prepare_to_load, refuse_shape, size_range
+from qk._training.tracing import exporting
 
 _EPS = torch.finfo(torch.float32).eps
 
@@ -103,7 +104,7 @@ class Observer(WithArgs, ExactBuffers):
                 refuse_shape(self, self.min_val.shape, shape, x)
             size_range(self, shape, self.eps.device)
         state = State.around(self.min_val, self.max_val, self.eps)
-        if not (torch.compiler.is_exporting() or torch.jit.is_tracing()):
+        if not exporting():
             on = self.eps.new_ones(1, dtype=torch.uint8)
             state = state._replace(enabled=recompute.unless_repeated(on, self.eps))
         observe(values, step, state)

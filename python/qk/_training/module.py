@@ -24,7 +24,7 @@ from qk._training.state import (
     size_range,
 )
 from qk._training.step import State, Step, fake_quant, observe, observe_and_fake_quant, qparams_of
-from qk._training.tracing import RealFlags, exporting_to_onnx, is_on
+from qk._training.tracing import RealFlags, exporting, exporting_to_onnx, is_on
 
 
 class FakeQuantModule(ExactBuffers):
@@ -53,12 +53,14 @@ class FakeQuantModule(ExactBuffers):
 
     def enable_observer(self, enabled: bool = True) -> None:
         self.observer_enabled.fill_(bool(enabled))
+        self._track_flags()
 
     def disable_observer(self) -> None:
         self.enable_observer(False)
 
     def enable_fake_quant(self, enabled: bool = True) -> None:
         self.fake_quant_enabled.fill_(bool(enabled))
+        self._track_flags()
 
     def disable_fake_quant(self) -> None:
         self.enable_fake_quant(False)
@@ -72,9 +74,7 @@ class FakeQuantModule(ExactBuffers):
         step = self._step_for(x)
         if relu:
             step = step._replace(relu=True)
-        compiling = torch.compiler.is_compiling()
-        exporting = torch.compiler.is_exporting() if compiling else torch._C._get_tracing_state() is not None
-        if exporting:
+        if exported := exporting():
             if exporting_to_onnx():
                 return self._export_to_onnx(x, step)
             self._expect_sized()
@@ -83,9 +83,9 @@ class FakeQuantModule(ExactBuffers):
             return x.relu() if step.relu else x
         if not observing and state.enabled is not None:
             state = state._replace(enabled=torch.zeros_like(state.enabled))
-        if exporting:
+        if exported:
             return self._run_in_stages(x, step, state)
-        if compiling or recompute.may_be_checkpointed():
+        if torch.compiler.is_compiling() or recompute.may_be_checkpointed():
             return self._run_repeatably(x, step, state)
         keep_ranges_local()
         if not self._fused or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
@@ -95,16 +95,15 @@ class FakeQuantModule(ExactBuffers):
 
     def _qparams_in_use(self) -> tuple[Tensor, Tensor, Tensor]:
         """Copies of the scale, zero point and fake-quant flag, which a recomputation gets again."""
-        present = self.scale, self.zero_point, self.fake_quant_enabled
-        if torch.compiler.is_compiling():
-            repeatable = not torch.compiler.is_exporting()
-        else:
-            repeatable = recompute.may_be_checkpointed() and not torch.jit.is_tracing()
-        return recompute.as_at_first(*present) if repeatable else recompute.copies(*present)
+        return recompute.remembered(self.scale, self.zero_point, self.fake_quant_enabled)
+
+    def _as_in_first_pass(self, tensor: Tensor) -> Tensor:
+        """A copy, with no gradient, of something else that changes between a checkpoint's two passes."""
+        return recompute.remembered(tensor.detach(), self.zero_point, self.fake_quant_enabled)[0]
 
     def train(self, mode: bool = True) -> Any:
         # Compiled code that sizes the state in inference mode leaves tensors that nothing else may update.
-        for module in self.modules() if mode else ():
+        for module in self.modules() if mode and not torch.is_inference_mode_enabled() else ():
             for name, buffer in module._buffers.items():
                 if name in (*RANGE, *QPARAMS) and buffer is not None and buffer.is_inference():
                     replace(module, name, buffer.clone())
@@ -251,15 +250,11 @@ class FakeQuantModule(ExactBuffers):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
-        places: dict[str, tuple[nn.Module, str]] = {
-            name: (self, prefix + name) for name in (*FLAGS, *QPARAMS)
-        }
-        if (owner := self._range_owner()) is not None:
-            path = next(
-                f"{name}." if name else "" for name, module in self.named_modules() if module is owner
-            )
-            names = (name for name in (*RANGE, "eps") if name in owner._buffers)
-            places.update({name: (owner, prefix + path + name) for name in names})
+        places: dict[str, Any] = {name: (self, prefix + name) for name in (*FLAGS, *QPARAMS)}
+        for path, module in self.named_modules(prefix=prefix[:-1]):
+            if module is self._range_owner():
+                names = module._buffers.keys() & {*RANGE, "eps"}
+                places.update({name: (module, f"{path}.{name}" if path else name) for name in sorted(names)})
         prepare_to_load(places, self._step, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         self._track_flags()
@@ -276,8 +271,9 @@ class FakeQuantModule(ExactBuffers):
                 value = value.round()
             value = value.detach().to(getattr(self, name).dtype).contiguous()
         super().__setattr__(name, value)
-        if name in FLAGS and not torch.compiler.is_compiling():
+        if name in FLAGS:
             self._track_flags()
 
     def _track_flags(self) -> None:
-        self._real_flags = RealFlags({name: self._buffers.get(name) for name in FLAGS})
+        if not torch.compiler.is_compiling():
+            self._real_flags = RealFlags({name: self._buffers.get(name) for name in FLAGS})

@@ -24,7 +24,7 @@ def quantize_dequantize(x: Tensor, step: Step, scale: Tensor, zero_point: Tensor
         low, high = (_spread(bound, x, attributes) for bound in bounds)
         values = torch.minimum(torch.maximum(values, low), high) if attributes else values.clamp(low, high)
     zero_point = zero_point.to(container)
-    if torch.jit.is_tracing():
+    if not torch.compiler.is_compiling():
         return _cast(_TracedPair.apply(values, scale, zero_point, attributes), x.dtype)
     for op, dtype in (("QuantizeLinear", container), ("DequantizeLinear", torch.float32)):
         inputs = (values, scale, zero_point)

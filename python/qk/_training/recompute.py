@@ -28,6 +28,7 @@ from torch.autograd.function import FunctionCtx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from qk._training.ddp import keep_ranges_local
+from qk._training.tracing import exporting
 
 _top_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 _backward_pass = torch._C._current_graph_task_id  # -1 outside one
@@ -172,6 +173,13 @@ def copies(scale: Tensor, zero_point: Tensor, enabled: Tensor) -> Snapshot:
     return scale.clone(), zero_point.clone(), enabled.clone()
 
 
+def remembered(scale: Tensor, zero_point: Tensor, enabled: Tensor) -> Snapshot:
+    """`as_at_first`, or plain copies where nothing will be recomputed."""
+    repeatable = not exporting() and (torch.compiler.is_compiling() or may_be_checkpointed())
+    snapshot: Snapshot = (as_at_first if repeatable else copies)(scale, zero_point, enabled)
+    return snapshot
+
+
 def _never_recomputed(scale: Tensor, zero_point: Tensor, enabled: Tensor) -> Snapshot:
     """A checkpoint inside compiled code is a request to the compiler, which would repeat the observer too.
 
@@ -182,13 +190,16 @@ def _never_recomputed(scale: Tensor, zero_point: Tensor, enabled: Tensor) -> Sna
     before = len(nodes)
     with torch._C._AutoDispatchBelowAutograd():
         snapshot: Snapshot = as_at_first(scale, zero_point, enabled)
-    kept = [*islice(reversed(nodes), len(nodes) - before)]
-    kept += [source for node in kept for source in node.all_input_nodes]  # later code may read the state
-    kept += [node.args[0] for node in kept if node.target is operator.getitem]  # the op that updated it
-    for node in kept:
-        if node.op == "call_function":
-            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    for node in islice(reversed(nodes), len(nodes) - before):
+        for source in (node, *node.all_input_nodes):  # the updated state too, which later code may read
+            _keep_results(source.args[0] if source.target is operator.getitem else source)
     return snapshot
+
+
+def _keep_results(node: Any) -> None:
+    if node.op == "call_function":
+        for kept in (node, *(user for user in node.users if user.target is operator.getitem)):
+            kept.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 _LIBRARY = torch.library.Library("qk", "FRAGMENT")

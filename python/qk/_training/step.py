@@ -130,7 +130,7 @@ class _Fused(_Masked):
 # Function.apply, which is there for torch.func.
 _observe_fake_quant = torch.ops.qk._observe_fake_quant.default._op
 _straight_through = torch.ops.qk._straight_through.default._op
-_apply_fused = super(Function, _Fused).apply  # type: ignore[misc]
+_apply_fused = super(Function, _Fused).apply
 
 
 def observe_and_fake_quant(x: Tensor, step: Step, state: State, enabled: Tensor) -> Tensor:

@@ -13,6 +13,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
+def exporting() -> bool:
+    """Whether the ops are being recorded as a program that users keep."""
+    if torch.compiler.is_compiling():
+        return torch.compiler.is_exporting()
+    return torch._C._get_tracing_state() is not None
+
+
 def runs_for_real(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, which would take a second to import the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
@@ -29,12 +36,12 @@ class RealFlags:
 @runs_for_real
 def is_on(flags: RealFlags, name: str) -> bool:
     tracing = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
     try:
         with _disable_current_modes(), torch._C.DisableTorchFunction():
             return bool(flags.by_name[name])
     finally:
-        torch._C._set_tracing_state(tracing)
+        torch._C._set_tracing_state(tracing)  # type: ignore[attr-defined]
 
 
 @runs_for_real
