@@ -50,6 +50,8 @@ LAYOUTS = [
     ROWS,
     Layout("per token, 768", (1365, 768), axis=0),
     Layout("odd rows of 1,001", (1047, 1001), axis=0),
+]
+OF_WEIGHTS = [  # which are never requantized
     Layout("depthwise 3x3", (M // 9, 1, 3, 3), axis=0),
     Layout("groups of 32", (K, K), group=32),
     Layout("groups of 128", (K, K), group=128),
@@ -58,7 +60,7 @@ LAYOUT_TARGETS = {Row("dequant", ROWS): {FLOOR: 1.2}, Row("fake_quant", ROWS, BF
 
 
 @rows(
-    [Row(op, layout) for op in OPS for layout in LAYOUTS if not (op == "requant" and layout.group)],
+    [Row(op, layout) for op in OPS for layout in LAYOUTS + (OF_WEIGHTS if op != "requant" else [])],
     [Row(op, ROWS, BF16) for op in OPS[1:]],
     [Row(op, ROWS, out=True) for op in ("quant", "dequant")],
 )

@@ -51,3 +51,14 @@ def test_flush_denormal_is_ignored_and_left_on(request):
     assert torch.set_flush_denormal(True)
     assert (qk.quant(x, scale, divide=True) == 3).all()
     assert x[0] * 2.0**100 == 0
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_an_output_beyond_the_cache_is_complete(threads, offset):
+    """An aligned one is written with streaming stores, which each thread must fence."""
+    threads(2)
+    x = torch.randint(-128, 128, ((4 << 20) + 45,), dtype=torch.int8)
+    out = torch.full((len(x) + 2,), -1.0)
+    qk.dequant(x, 0.25, 3, out=out[offset : offset + len(x)])
+    assert torch.equal(out[offset : offset + len(x)], (x.float() - 3) * 0.25)
+    assert out[-1] == -1

@@ -38,6 +38,7 @@ struct Streams {
   DType out_dtype = DType::kNone;  // kNone writes no output
   HalfBlock half_block = HalfBlock::kNo;
   bool keep_other_half = false;  // otherwise it is zeroed
+  bool past_cache = false;  // a hint that `out` is too large to stay in a cache, and is aligned to a line
 };
 
 // A parameter's values: in the memory of x's device, or else a single one carried here. Absent means 0.

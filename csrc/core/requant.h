@@ -37,12 +37,14 @@ class Requant {
                                    int32_t output_zero_point, int32_t bias) const {
     Ends ends{.zero_point = output_zero_point};
     const auto scaling = Scaling::prepare(input_scale, output_scale, options_, ends);
+    const int32_t zero_point =
+        kWide || kFixedPoint || options_.small_ratio ? ends.zero_point : less_bias(ends.zero_point);
+    if (options_.no_offset) return {ends.lowest_v, ends.highest_v, 0, scaling, zero_point};
     const int64_t lowest_v = ends.lowest_v, highest_v = ends.highest_v;
     const int64_t offset =
         clamp(int64_t{bias} - input_zero_point, lowest_v - INT32_MAX, highest_v - INT32_MIN);
     return {saturate_int32(lowest_v - offset), saturate_int32(highest_v - offset), convert<int32_t>(offset),
-            scaling,
-            kWide || kFixedPoint || options_.small_ratio ? ends.zero_point : less_bias(ends.zero_point)};
+            scaling, zero_point};
   }
 
   template <class I>

@@ -49,16 +49,19 @@ void Cells::for_each_line(int p, int64_t first, int count, Visitor visit) const 
 }
 
 template <class T>
-void Cells::gather(int p, int64_t first, int count, T* values) const {
+const T* Cells::gather(int p, int64_t first, int count, T* room) const {
   const Parameter& param = params_[p];
-  if (param.data == nullptr) {
-    std::fill_n(values, count, parameter_cast<T>(param.constant));
-    return;
-  }
-  visit_dtype(param.dtype, [&]<class Stored>(Stored) {
+  if (param.data == nullptr) return std::fill_n(room, count, parameter_cast<T>(param.constant)) - count;
+  return visit_dtype(param.dtype, [&]<class Stored>(Stored) -> const T* {
+    if constexpr (std::is_same_v<Stored, T>) {
+      const Loop& only = loops_[0];
+      if (depth_ == 1 && only.stride[p] == 1 && only.block[p] == 1 && first + count <= only.extent) {
+        return static_cast<const T*>(param.data) + first;
+      }
+    }
     for_each_line(p, first, count, [&](int cell, int length, int64_t offset, int64_t stride) {
       const Stored* from = static_cast<const Stored*>(param.data) + offset;
-      T* to = values + cell;
+      T* to = room + cell;
       if (stride == 0) {
         std::fill_n(to, length, parameter_cast<T>(*from));
       } else if (stride == 1) {
@@ -67,13 +70,14 @@ void Cells::gather(int p, int64_t first, int count, T* values) const {
         for (int i = 0; i < length; ++i) to[i] = parameter_cast<T>(from[i * stride]);
       }
     });
+    return room;
   });
 }
 
-template void Cells::gather(int, int64_t, int, float*) const;
-template void Cells::gather(int, int64_t, int, double*) const;
-template void Cells::gather(int, int64_t, int, int32_t*) const;
-template void Cells::gather(int, int64_t, int, int64_t*) const;
+template const float* Cells::gather(int, int64_t, int, float*) const;
+template const double* Cells::gather(int, int64_t, int, double*) const;
+template const int32_t* Cells::gather(int, int64_t, int, int32_t*) const;
+template const int64_t* Cells::gather(int, int64_t, int, int64_t*) const;
 
 void Cells::locate(int p, int64_t first, int count, int64_t* offsets) const {
   for_each_line(p, first, count, [&](int cell, int length, int64_t offset, int64_t stride) {

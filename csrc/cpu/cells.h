@@ -16,9 +16,10 @@ class Cells {
   int64_t per_row() const { return per_row_; }
   int64_t cell_of(int64_t element) const { return element / row_ * per_row_ + element % row_ / run_; }
 
-  // Parameter p for `count` cells from `first`. Cells past the last wrap around.
+  // Parameter p for `count` cells from `first`. Cells past the last wrap around. The values are copied to
+  // `room`, unless the parameter has them in a row already.
   template <class T>
-  void gather(int p, int64_t first, int count, T* values) const;
+  const T* gather(int p, int64_t first, int count, T* room) const;
   // The same, giving where each value lies in the parameter.
   void locate(int p, int64_t first, int count, int64_t* offsets) const;
 

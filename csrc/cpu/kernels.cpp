@@ -13,20 +13,28 @@
 namespace qk::cpu::QK_ISA {
 namespace {
 
+// Stores that go around the cache save reading the output first. That counts where it is most of the traffic.
+template <class Formula>
+inline constexpr bool kStreamsOutput = std::is_same_v<Formula, Dequant<float, int32_t>>;
+
 template <class Formula>
 class FormulaKernel final : public Kernel {
   using In = typename Formula::In;
   struct NoSums {};
 
  public:
-  explicit FormulaKernel(const Job& job)
-      : options_(job.options), loop_(choose_loop(job, hot::kCases<Formula>)) {}
+  explicit FormulaKernel(const Work& work)
+      : options_(work.job.options),
+        looks_up_(work.schedule.looks_up()),
+        loop_(looks_up_ ? &FormulaKernel::loop<Case{}, true> : choose_loop(work.job, hot::kCases<Formula>)) {}
 
   QK_FLATTEN void fill_tables(const Cells& cells, const Tile& tile) override {
     tables_.fill(Formula(options_), cells, tile);
+    if (!looks_up_) tables_.spread(tile);
+    cell_of_lane_ = tile.cell_of_lane;
   }
-  void apply(const Segment* segments, int64_t steps, const Streams& streams) override {
-    (this->*loop_)(segments, steps, streams);
+  void apply(const Segment* segments, int64_t steps, const Streams& streams, int64_t lookahead) override {
+    (this->*loop_)(segments, steps, streams, lookahead);
   }
 
   TileSums* sums() {
@@ -35,7 +43,7 @@ class FormulaKernel final : public Kernel {
   }
 
  private:
-  using Loop = void (FormulaKernel::*)(const Segment*, int64_t, const Streams&);
+  using Loop = void (FormulaKernel::*)(const Segment*, int64_t, const Streams&, int64_t);
 
   template <Case... kHot>
   static Loop choose_loop(const Job& job, Cases<kHot...>) {
@@ -45,21 +53,30 @@ class FormulaKernel final : public Kernel {
     return chosen;
   }
 
-  template <Case kCase>
-  QK_FLATTEN void loop(const Segment* segments, int64_t steps, const Streams& streams) {
+  template <Case kCase, bool kLooksUp = false>
+  QK_FLATTEN void loop(const Segment* segments, int64_t steps, const Streams& streams, int64_t lookahead) {
     // Local copies: the compiler then knows that no store changes them.
     Options options = options_;
     Streams s = streams;
     kCase.assume(options, s);
+    s.past_cache &= kStreamsOutput<Formula>;
     const Formula formula(options);
     const auto run = [&](Segment segment, int64_t begin, int64_t end, auto params_at) {
       if constexpr (Summing<Formula>) {
         map_and_sum(formula, s, segment, begin, end, params_at);
       } else {
-        for (int64_t step = begin; step < end; step += kStep) map(formula, s, step, params_at);
+        for (int64_t step = begin; step < end; step += kStep) {
+          prefetch_step(s, step + lookahead);
+          map(formula, s, step, params_at);
+        }
       }
     };
-    tables_.for_each_segment(segments, steps, run);
+    if constexpr (kLooksUp) {  // the tile is one segment
+      const int32_t* const cells = cell_of_lane_ + segments->entry;
+      run(*segments, 0, steps * kStep, [&](int64_t i) { return tables_.look_up_lanes(cells + i); });
+    } else {
+      tables_.for_each_segment(segments, steps, run);
+    }
   }
 
   static QK_INLINE void map(const Formula& formula, const Streams& s, int64_t step, auto params_at) {
@@ -126,7 +143,9 @@ class FormulaKernel final : public Kernel {
   }
 
   const Options options_;
+  const bool looks_up_;
   const Loop loop_;
+  const int32_t* cell_of_lane_;
   Tables<Formula> tables_;
   std::conditional_t<Summing<Formula>, TileSums[2], NoSums> sums_;
 };
@@ -134,8 +153,9 @@ class FormulaKernel final : public Kernel {
 // Not inlined, so that only the one formula's tables take room on the stack.
 template <class Formula>
 [[gnu::noinline]] void run_formula(const Work& work, int64_t begin, int64_t end) {
-  FormulaKernel<Formula> kernel(work.job);
+  FormulaKernel<Formula> kernel(work);
   walk(work, begin, end, kernel, kernel.sums());
+  if (work.job.streams.past_cache) finish_streaming();
 }
 
 }  // namespace

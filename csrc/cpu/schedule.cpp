@@ -39,9 +39,9 @@ Repetition find_repetition(const Job& job, const Cells& cells) {
 }
 
 // Tiles that start at the same place in a row have one shape, which is then worked out once.
-int64_t tile_length(const Cells& cells) {
+int64_t tile_length(const Cells& cells, bool looks_up) {
   const int64_t longest = std::min(Tile::capacity(cells), kItemElements);
-  const int64_t wanted = Tile::all_lanes(cells) ? kLanesInCache : longest;
+  const int64_t wanted = Tile::all_lanes(cells) && !looks_up ? kLanesInCache : longest;
   const int64_t unit = cells.row() <= longest ? std::lcm(cells.row(), kStep) : kStep;
   return unit <= longest ? std::max(unit, wanted / unit * unit) : wanted;
 }
@@ -52,7 +52,8 @@ Schedule::Schedule(const Job& job, const Cells& cells) : size_(job.size) {
   const Repetition repetition = find_repetition(job, cells);
   slab_ = repetition.slab;
   period_ = repetition.period;
-  tile_ = std::min(tile_length(cells), period_);
+  looks_up_ = period_ == slab_ && Tile::all_lanes(cells) && cells.run() > 1;
+  tile_ = std::min(tile_length(cells, looks_up_), period_);
   repeats_per_group_ = period_ == slab_ ? 1 : kItemElements / tile_;
   slabs_ = ceil_div(size_, slab_);
   tiles_ = ceil_div(period_, tile_);

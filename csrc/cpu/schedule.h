@@ -22,6 +22,10 @@ class Schedule {
   int64_t items() const { return slabs_ * tiles_ * groups_; }
   Item item(int64_t index) const;
 
+  // Whether the cells are short and no tile repeats, as in a depthwise weight. Spreading a tile's table out
+  // to the lanes would then be a pass of its own, during which memory stands idle.
+  bool looks_up() const { return looks_up_; }
+
   // How many items are worth waking a thread for.
   int64_t grain() const;
   // No item's tile has more cells.
@@ -31,6 +35,7 @@ class Schedule {
   int64_t size_, slab_, period_, tile_, repeats_per_group_;
   int64_t slabs_, tiles_, groups_;
   int most_cells_;
+  bool looks_up_;
 };
 
 }  // namespace qk::cpu

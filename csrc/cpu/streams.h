@@ -22,6 +22,17 @@ QK_INLINE Vec<T> load_input(const void* data, DType dtype, int64_t at) {
   return as(T{});
 }
 
+// The lines of one step. They may lie past the end, which a prefetch may and a pointer may not.
+QK_INLINE void prefetch_step(const Streams& s, int64_t at) {
+  const auto prefetch = [&](const void* data, DType dtype) {
+    const uintptr_t first = reinterpret_cast<uintptr_t>(data) + at * size_of(dtype);
+    __builtin_prefetch(reinterpret_cast<const void*>(first));
+    if (size_of(dtype) > 2) __builtin_prefetch(reinterpret_cast<const void*>(first + 64));
+  };
+  prefetch(s.x, s.in_dtype);
+  if (!s.past_cache) prefetch(s.out, s.out_dtype);
+}
+
 QK_INLINE void store_half_blocks(const Streams& s, int64_t at, Vec<int32_t> value) {
   constexpr int kHalf = 16, kCount = kLanes < kHalf ? kLanes : kHalf;
   uint8_t bytes[kLanes];
@@ -46,6 +57,7 @@ QK_INLINE void store_output(const Streams& s, int64_t at, Lanes value) {
   } else if constexpr (std::is_same_v<T, float>) {
     if (s.out_dtype == DType::kBFloat16) return as(uint16_t{}, to_bfloat16(value));
     if (s.out_dtype == DType::kFloat16) return as(Float16{}, value);
+    if (s.past_cache) return stream(static_cast<float*>(s.out) + at, value);
   }
   as(T{}, value);
 }

@@ -18,14 +18,23 @@ class Tables {
  public:
   using Params = typename Formula::template Params<Vec>;
 
-  void fill(const Formula formula, const Cells& cells, const Tile& tile) {
-    prepare_cells(formula, SourcesOf<Formula>{}, cells, tile);
+  QK_INLINE void fill(const Formula formula, const Cells& cells, const Tile& tile) {
+    using Sources = SourcesOf<Formula>;
+    prepare_cells(formula, Sources{}, std::make_index_sequence<Sources::kCount>{}, cells, tile);
+  }
+
+  // For a tile that is used again: each lane gets an entry of its own.
+  QK_INLINE void spread(const Tile& tile) {
     lanes_ = tile.lanes_are_cells ? &by_cell_ : &by_lane_;
     if (tile.lanes_are_cells) return;
     for (int i = 0, count = tile.lane_count; i < count; i += kLanes) {
-      Params p = read(by_cell_, [&](const auto* entries) { return look_up(entries, tile.cell_of_lane + i); });
+      Params p = look_up_lanes(tile.cell_of_lane + i);
       Formula::each_field([&](auto& column, auto field) { store(column.entry + i, field); }, by_lane_, p);
     }
+  }
+
+  QK_INLINE Params look_up_lanes(const int32_t* cells) const {
+    return read(by_cell_, [&](const auto* entries) { return look_up(entries, cells); });
   }
 
   // Calls run(segment, begin, end, params_at) for elements [begin, end) of each segment, until `steps` are
@@ -64,25 +73,24 @@ class Tables {
     T values[kBatch];
   };
 
-  template <class... Sources>
-  QK_INLINE void prepare_cells(const Formula& formula, TypeList<Sources...>, const Cells& cells,
-                               const Tile& tile) {
-    const auto prepare_batch = [&](int first, int count, Batch<Sources>&... source) {
-      [[maybe_unused]] int p = 0;
-      (cells.gather(p++, tile.first_cell + first, count, source.values), ...);
-      for (int i = 0; i < count; ++i) {
-        const ScalarParams<Formula> prepared = formula.prepare(source.values[i]...);
-        Formula::each_field([&](auto& column, auto value) { column.entry[first + i] = value; }, by_cell_,
-                            prepared);
-      }
-    };
-    std::tuple<Batch<Sources>...> sources;
+  template <class... Sources, size_t... kSlot>
+  QK_INLINE void prepare_cells(const Formula& formula, TypeList<Sources...>, std::index_sequence<kSlot...>,
+                               const Cells& cells, const Tile& tile) {
+    std::tuple<Batch<Sources>...> room;
     for (int first = 0; first < tile.cell_count; first += kBatch) {
-      std::apply(
-          [&](auto&... source) {
-            prepare_batch(first, qk::at_most(tile.cell_count - first, kBatch), source...);
-          },
-          sources);
+      const int count = qk::at_most(tile.cell_count - first, kBatch);
+      prepare_batch(formula, first, count,
+                    cells.gather(kSlot, tile.first_cell + first, count, std::get<kSlot>(room).values)...);
+    }
+  }
+
+  template <class... Sources>
+  QK_INLINE void prepare_batch(const Formula& formula, int first, int count,
+                               const Sources* __restrict... source) {
+    for (int i = 0; i < count; ++i) {
+      const ScalarParams<Formula> prepared = formula.prepare(source[i]...);
+      Formula::each_field([&](auto& column, auto value) { column.entry[first + i] = value; }, by_cell_,
+                          prepared);
     }
   }
 

@@ -42,6 +42,14 @@ void Tile::cut(const Cells& cells, int64_t column, int64_t length) {
     return;
   }
 
+  if (cells.run() % kStep == 0 && cells.row() % cells.run() == 0 && column % cells.run() == 0) {
+    const auto steps = static_cast<int32_t>(std::min(cells.run(), padded) / kStep);
+    cell_count = static_cast<int>(ceil_div(length, cells.run()));
+    lane_count = 0;
+    for (int cell = 0; cell < cell_count; ++cell) segments[cell] = {steps, static_cast<int16_t>(cell), true};
+    return;
+  }
+
   const bool may_broadcast = !all_lanes(cells);
   int count = 0;
   cell_count = lane_count = 0;

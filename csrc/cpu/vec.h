@@ -10,6 +10,7 @@
 //   widen, narrow       between 32- and 64-bit elements, as static_cast would
 //   load, store         to and from 8- and 16-bit memory; integer stores keep the low bits
 //   store_clamped       to 8-bit memory, saturating to a range
+//   stream              a float store that need not pass through the cache, and finish_streaming
 //   to_bits             a mask's lanes as bits, the first lane lowest
 //   permute             values[indices[lane]]
 //   multiply_q31        as in core/lanes.h
@@ -161,6 +162,13 @@ QK_INLINE void store(Stored* to, Vec<T> v) {
     }
   }
 }
+
+// To aligned memory, around the cache. Other threads see it after finish_streaming().
+QK_INLINE void stream(float* to, Vec<float> v) {
+#pragma GCC unroll 8
+  for (int i = 0; i < v.kRegisters; ++i) isa::stream(to + i * v.kPerRegister, v.r[i]);
+}
+using isa::finish_streaming;
 
 template <class Byte>
 QK_INLINE void store_clamped(Byte* to, Vec<int32_t> v, Byte lowest, Byte highest) {

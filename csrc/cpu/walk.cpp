@@ -8,6 +8,8 @@
 namespace qk::cpu {
 namespace {
 
+constexpr int64_t kLookahead = 512;
+
 int out_bytes(const Streams& s) { return size_of(s.out_dtype) * (s.half_block == HalfBlock::kNo ? 1 : 2); }
 
 // The tensor's last few elements take the same code as the rest, in buffers padded with zeros.
@@ -18,7 +20,8 @@ void apply_to_tail(Kernel& kernel, Segment step, const Streams& s, int count, bo
   if (s.second) padded.second = std::memcpy(second, s.second, count * size_of(s.in_dtype));
   if (s.out) padded.out = out;
   if (s.keep_other_half) std::memcpy(out, s.out, count * out_bytes(s));
-  kernel.apply(&step, 1, padded);
+  padded.past_cache = false;
+  kernel.apply(&step, 1, padded, 0);
   if (s.out) std::memcpy(s.out, out, count * out_bytes(s));
   if (s.mask && writes_mask) *s.mask &= (1u << count) - 1;
 }
@@ -41,10 +44,13 @@ void walk(const Work& work, int64_t begin, int64_t end, Kernel& kernel, TileSums
     if (item.begin >= item.end) continue;
     if (tile.move(work.cells, item.origin, item.length)) kernel.fill_tables(work.cells, tile);
 
+    // The processor foresees neither a new page nor a jump to the tile's next repeat.
+    const bool jumps = item.stride > item.length && item.begin + item.stride < item.end;
+    const int64_t lookahead = jumps ? item.stride : kLookahead;
     if (sums) Partials::clear(tile, sums);
     for (int64_t at = item.begin; at < item.end; at += item.stride) {
       const int64_t length = std::min(item.length, item.end - at), steps = length / kStep;
-      kernel.apply(tile.segments, steps, advance(work.job.streams, at));
+      kernel.apply(tile.segments, steps, advance(work.job.streams, at), lookahead);
       if (const int tail = length % kStep) {
         apply_to_tail(kernel, tile.step(steps), advance(work.job.streams, at + steps * kStep), tail,
                       work.job.op != Op::kStraightThrough);

@@ -19,8 +19,9 @@ struct Work {
 class Kernel {
  public:
   virtual void fill_tables(const Cells& cells, const Tile& tile) = 0;
-  // Runs `steps` whole steps from the start of `streams`, taking them from `segments` in order.
-  virtual void apply(const Segment* segments, int64_t steps, const Streams& streams) = 0;
+  // Runs `steps` whole steps from the start of `streams`, taking them from `segments` in order. Meanwhile it
+  // asks for the memory that lies `lookahead` elements further on.
+  virtual void apply(const Segment* segments, int64_t steps, const Streams& streams, int64_t lookahead) = 0;
 
  protected:
   ~Kernel() = default;

@@ -18,6 +18,8 @@ using MaybeInts = std::optional<Ints>;
 using MaybeDType = std::optional<DType>;
 using MaybeString = std::optional<String>;
 
+constexpr int64_t kBeyondCache = 16 << 20;  // bytes
+
 // A tensor with the given strides: the original if it has them, else a copy.
 class LaidOut {
  public:
@@ -45,7 +47,11 @@ Tensor attach_mask(Job& job, const Tensor& x) {
 
 void launch_into(Job& job, const Tensor& result, Device device, bool fresh) {
   job.streams.out = result.mutable_data();
-  launch(job, device, fresh ? job.size * size_of(job.streams.out_dtype) : 0);
+  const int64_t bytes = job.size * size_of(job.streams.out_dtype);
+  // New pages have just been zeroed through the cache, so there is nothing to gain by going around it.
+  job.streams.past_cache =
+      !fresh && bytes >= kBeyondCache && reinterpret_cast<uintptr_t>(job.streams.out) % 64 == 0;
+  launch(job, device, fresh ? bytes : 0);
 }
 
 // A pass that writes only the mask, so that an overflow leaves the output untouched.

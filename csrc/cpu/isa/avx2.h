@@ -93,6 +93,9 @@ QK_INLINE void store(Float16* to, F32 value) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }
 
+QK_INLINE void stream(float* to, F32 value) { _mm256_stream_ps(to, value); }
+QK_INLINE void finish_streaming() { _mm_sfence(); }
+
 QK_INLINE uint32_t to_bits(I32 mask) { return _mm256_movemask_ps(__m256(mask)); }
 
 QK_INLINE I32 permute(I32 values, I32 indices) {

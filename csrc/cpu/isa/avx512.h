@@ -97,6 +97,9 @@ QK_INLINE void store(Float16* to, F32 value) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }
 
+QK_INLINE void stream(float* to, F32 value) { _mm512_stream_ps(to, value); }
+QK_INLINE void finish_streaming() { _mm_sfence(); }
+
 QK_INLINE uint32_t to_bits(I32 mask) { return _mm512_movepi32_mask(__m512i(mask)); }
 
 QK_INLINE I32 permute(I32 values, I32 indices) {

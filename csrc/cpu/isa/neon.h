@@ -88,6 +88,10 @@ QK_INLINE void store(Float16* to, F32 value) {
   vst1_u16(&to->bits, vreinterpret_u16_f16(vcvt_f16_f32(value)));
 }
 
+// Arm's cores notice a run of whole lines by themselves.
+QK_INLINE void stream(float* to, F32 value) { vst1q_f32(to, value); }
+QK_INLINE void finish_streaming() {}
+
 QK_INLINE uint32_t to_bits(I32 mask) { return vaddvq_s32(mask & I32{1, 2, 4, 8}); }
 
 // The table lookup moves bytes, so lane i asks for bytes 4i to 4i + 3.

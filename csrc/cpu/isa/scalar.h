@@ -26,6 +26,9 @@ QK_INLINE void store_clamped(Byte* to, int32_t value, Byte lowest, Byte highest)
   store(to, clamp(value, int32_t{lowest}, int32_t{highest}));
 }
 
+QK_INLINE void stream(float* to, float value) { *to = value; }
+QK_INLINE void finish_streaming() {}
+
 QK_INLINE uint32_t to_bits(bool mask) { return mask; }
 
 template <class T>
