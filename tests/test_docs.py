@@ -19,11 +19,10 @@ def test_examples_run(page):
         exec(example, namespace)
 
 
-@pytest.mark.parametrize("op", ["quant", "dequant", "fake_quant", "requant", "requant_fixed"])
+@pytest.mark.parametrize("op", ["quant", "dequant", "fake_quant", "requant", "requant_fixed", "gated_fake_quant", "observe"])
 def test_documented_schemas(op):
     (arguments,) = re.findall(
         rf"^{op}(\(Tensor x.*?\))$", (ROOT / "docs/ops.md").read_text(), re.DOTALL | re.MULTILINE
     )
-    assert (
-        str(getattr(torch.ops.qk, op).default._schema) == f"qk::{op}{' '.join(arguments.split())} -> Tensor"
-    )
+    schema = str(getattr(torch.ops.qk, op).default._schema)
+    assert schema.split(" -> ")[0] == f"qk::{op}{' '.join(arguments.split())}"
