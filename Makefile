@@ -8,10 +8,10 @@ unexport MAKEFLAGS  # Ninja would try to join a job server that it has not been 
 NATIVE_SOURCES := $(shell find csrc -type f) CMakeLists.txt setup.py pyproject.toml
 CXX_FILES := $(shell find csrc tests bench conformance -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build demo test test-slow lint format bench conformance sanitize emulate \
+.PHONY: build demo test test-integration test-slow lint format bench bench-compare conformance sanitize emulate \
         test-install test-wheel test-triton test-gpu-code gpu-check clean
 
-$(VENV)/requirements: requirements-dev.txt
+$(VENV)/requirements: requirements-dev.txt tests/requirements.txt
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install -q -r $<
 	touch $@
@@ -26,7 +26,10 @@ demo: build
 	$(VENV)/bin/python -m qk demo
 
 test: build
-	$(VENV)/bin/pytest
+	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -n auto --maxprocesses 8
+
+test-integration: build
+	$(VENV)/bin/pytest -m integration
 
 test-slow: build
 	$(VENV)/bin/pytest -m slow
@@ -41,8 +44,15 @@ format: $(VENV)/requirements
 	$(VENV)/bin/ruff format
 	$(VENV)/bin/clang-format -i $(CXX_FILES)
 
+RUN ?= build/bench/run.json
+
 bench: build
-	$(VENV)/bin/pytest bench $(ARGS)
+	mkdir -p $(dir $(RUN))
+	$(VENV)/bin/pytest bench -q --disable-warnings --benchmark-quiet --benchmark-json $(RUN) $(ARGS)
+	$(VENV)/bin/python bench/report.py $(RUN)
+
+bench-compare: build
+	$(VENV)/bin/python bench/report.py $(RUN) --against $(or $(OLD),$(error name the earlier run: OLD=file.json))
 
 # --- The real runtimes. TOSA's model pins NumPy, so it has an environment of its own.
 
@@ -85,11 +95,12 @@ test-install: build
 
 CUDA_VENV := build/venv-cuda
 CPU_VENV := build/venv-cpu
-TEST_TOOLS := numpy pytest hypothesis scikit-learn
+# These need nothing of qk's but torch.
+OP_TESTS := $(filter-out %/test_cli.py %/test_docs.py %/test_public.py,$(wildcard tests/test_*.py))
 
-$(CUDA_VENV)/requirements:
+$(CUDA_VENV)/requirements: tests/requirements.txt
 	$(PYTHON) -m venv $(CUDA_VENV)
-	$(CUDA_VENV)/bin/pip install -q torch==2.14.1 $(TEST_TOOLS)
+	$(CUDA_VENV)/bin/pip install -q torch==2.14.1 -r $<
 	touch $@
 
 $(CUDA_VENV)/qk: $(CUDA_VENV)/requirements $(NATIVE_SOURCES) $(shell find python triton_kernels -name '*.py')
@@ -101,14 +112,14 @@ $(CUDA_VENV)/qk: $(CUDA_VENV)/requirements $(NATIVE_SOURCES) $(shell find python
 test-wheel: $(CUDA_VENV)/qk
 	$(CUDA_VENV)/bin/pytest -q
 	$(PYTHON) -m venv $(CPU_VENV)
-	$(CPU_VENV)/bin/pip install -q torch==2.13.0 $(TEST_TOOLS)
+	$(CPU_VENV)/bin/pip install -q torch==2.13.0 numpy pytest hypothesis
 	$(CPU_VENV)/bin/pip install -q --no-deps --force-reinstall build/wheel/*.whl
-	$(CPU_VENV)/bin/pytest -q
+	$(CPU_VENV)/bin/pytest -q $(OP_TESTS)
 
 # --- The GPU back ends. Only gpu-check needs a GPU.
 
 test-triton: $(CUDA_VENV)/qk
-	TRITON_INTERPRET=1 $(CUDA_VENV)/bin/pytest -q --backends triton-interpreter -m 'on_backend and not slow'
+	TRITON_INTERPRET=1 $(CUDA_VENV)/bin/pytest -q --backends triton-interpreter -m 'on_backend and not slow and not integration'
 
 test-gpu-code: $(CUDA_VENV)/qk
 	$(CUDA_VENV)/bin/pytest -q tests/gpu/test_cuda_code.py tests/gpu/test_triton_compile.py

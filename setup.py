@@ -10,7 +10,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
@@ -130,6 +130,7 @@ class CMakeBuild(build_ext):
 
 
 setup(
+    packages=[*find_packages("python"), "qk.triton_kernels"],
     ext_modules=[Extension("qk._C", sources=[])],
     cmdclass={"build_ext": CMakeBuild},
     setup_requires=[] if find_torch() else [TORCH_REQUIREMENT],
