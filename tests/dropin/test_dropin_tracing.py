@@ -12,6 +12,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import qk
+from qk._training import FakeQuantModule, Step, unobserved_range
 from support import assert_same_bits
 
 TOGGLES = [
@@ -117,6 +118,11 @@ def test_jit_trace():
     assert_same_bits(torch.jit.trace(module, torch.randn(3, 4))(x), module(x))
 
 
+def test_symbolic_trace_keeps_the_module_whole():
+    model = nn.Sequential(nn.Tanh(), qk.FakeQuantize(**PER_CHANNEL))
+    assert_same_step(torch.fx.symbolic_trace(copy.deepcopy(model)), model, torch.randn(3, 4))
+
+
 def frozen(cls, settings, x):
     module = cls(**settings)
     module(x)
@@ -168,3 +174,19 @@ def test_onnx_follows_the_flags_of_a_copy(dynamo, tmp_path):
     model.load_state_dict({f"0.{k}": v for k, v in state_of(qk.FakeQuantize()).items()}, assign=True)
     with pytest.raises(RuntimeError, match=r"observer is on.*Call disable_observer"):
         to_onnx(model, x, dynamo, tmp_path / "model.onnx")
+
+
+class Blocks(FakeQuantModule):
+    def __init__(self, block_size):
+        super().__init__()
+        self._step = Step(-8, 7, block_size=block_size, relu=True, divide=True)
+        self._buffers.update(unobserved_range((0,)))
+
+
+@pytest.mark.integration
+def test_blocks_along_one_axis_in_onnx(tmp_path):
+    x = torch.randn(4, 10)
+    model = frozen(Blocks, {"block_size": (1, 4)}, x / 2)
+    assert torch.equal(to_onnx(model, x, True, tmp_path / "model.onnx")[1], model(x))
+    with pytest.raises(RuntimeError, match="blocks along one axis only"):
+        to_onnx(frozen(Blocks, {"block_size": (2, 4)}, x), x, False, tmp_path / "model.onnx")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.fx import Proxy
 
 from qk._buffers import ExactBuffers
 from qk._training import recompute
@@ -66,6 +67,8 @@ class FakeQuantModule(ExactBuffers):
         self.enable_fake_quant(False)
 
     def forward(self, x: Tensor) -> Tensor:
+        if isinstance(x, Proxy):  # torch.fx cannot see into a call, so it records the module
+            return x.tracer.create_proxy("call_module", x.tracer.path_of_module(self), (x,), {})
         return self._run(x)
 
     def _run(self, x: Tensor, relu: bool = False, observing: bool = True) -> Tensor:
