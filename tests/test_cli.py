@@ -77,7 +77,14 @@ def test_check_passes_and_can_fail(capsys, monkeypatch):
 
 def test_the_demo_learns_and_its_integer_model_agrees(capsys):
     assert main(["demo"]) == 0
-    output = capsys.readouterr().out
-    assert [float(figure) > 95 for figure in re.findall(r"accuracy +([\d.]+)%", output)] == [True, True]
-    assert int(re.search(r"(\d+) of 450", output)[1]) >= 447
+    output, progress = capsys.readouterr()
     assert len(re.findall(r"\d+ us +\d+ us", output)) == 4
+    assert re.search("observing.*fake-quant.*ranges frozen: 100%", progress, re.DOTALL)
+    assert [float(figure) > 95 for figure in re.findall(r"accuracy +([\d.]+)%", output)] == [True, True]
+    assert int(re.search(r"(\d+) of 450 predictions differ", output.splitlines()[-1])[1]) <= 1
+
+
+def test_the_demo_names_what_it_needs(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tqdm", None)
+    assert main(["demo"]) == 1
+    assert capsys.readouterr() == ("", "The demo needs more packages: pip install tqdm\n")

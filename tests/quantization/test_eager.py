@@ -157,7 +157,8 @@ def test_the_example_runs_once_and_is_not_written_to():
 
 def branching(self, x):
     if x.mean() > 0:
-        x = self.left(x) + x
+        y = self.left(x)
+        x = y + x
     else:
         x = self.right(x) + 100 * x
     return x + 1
@@ -207,6 +208,12 @@ def test_a_weight_picked_at_run_time_keeps_its_own_scale():
     _, prepared = prepare(Function(forward, experts=experts), config=config, example=(batch(0), [0, 1]))
     assert_same(prepared(batch(0), [1, 0]), prepared(batch(0), [0, 1])[::-1])
     assert not torch.equal(prepared(batch(0), [1])[0], F.linear(batch(0), experts[1]))
+
+
+def test_a_layer_that_only_lent_its_weight_is_quantized_when_it_runs():
+    model = Function(lambda self, x: F.linear(x, self.fc.weight, self.fc.bias), fc=nn.Linear(8, 4))
+    _, prepared = prepare(model, config=ModuleQuantizerConfig.presets.w4())
+    assert_same(prepared.fc(batch(0)), prepared(batch(0)))
 
 
 def test_another_torch_function_mode_inside_the_forward():
@@ -260,6 +267,16 @@ def test_a_computed_weight_is_quantized_as_a_weight(wrap):
     assert_same(prepared(x), F.linear(x, rounded(model[0].weight, 0)))
 
 
+def test_a_layers_weight_takes_the_weight_spec_unless_it_is_named():
+    model = Function(
+        lambda self, x: x @ self.a @ self.b + self.c, **dict(zip("abc", torch.randn(3, 8, 8), strict=True))
+    )
+    config = ModuleQuantizerConfig(op_state_spec={"weight": INT4, "b": None})
+    quantizer, _ = prepare(model, config=config, example=torch.randn(8, 8))
+    assert [name for name, module in quantizer.quantizers().items() if module.is_weight] == ["a"]
+    assert set(reasons(quantizer)) == {"b", "c"}
+
+
 def test_updates_of_a_buffer_are_not_quantized():
     def forward(self, x):
         self.total.add_(x.sum(0))
@@ -309,9 +326,7 @@ def test_hugging_faces_conv1d_has_its_groups_along_the_input():
 @pytest.mark.parametrize("grad", [False, True])
 def test_a_transformer_layer_does_not_escape_by_its_fast_path(grad):
     model, x = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(), batch(0, (3, 8))
-    spec = QuantizationSpec(granularity=PerChannelGranularity())
-    config = ModuleQuantizerConfig(op_state_spec={"weight": spec, "in_proj_weight": spec})
-    quantizer, prepared = prepare(model, config=config, example=x)
+    quantizer, prepared = prepare(model, example=x)
     with torch.set_grad_enabled(grad):
         assert calls_of(quantizer, lambda: prepared(x)) == list(quantizer.quantizers())
     weights = {name for name, module in quantizer.quantizers().items() if module.is_weight}
@@ -382,6 +397,13 @@ def test_a_forward_that_was_set_on_the_instance_is_kept():
 def test_lazy_layers():
     quantizer, _ = prepare(nn.Sequential(nn.LazyLinear(4)))
     assert list(quantizer.quantizers()) == ["0.input", "0.weight", "0.output"]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_is_reported_as_float():
+    quantizer, prepared = prepare(nn.Sequential(nn.Linear(8, 8), torch.jit.script(nn.Linear(8, 8))))
+    assert calls_of(quantizer, lambda: prepared(batch(0))) == ["0.input", "0.weight", "0.output"]
+    assert reasons(quantizer) == {"1": "it is TorchScript"}
 
 
 def test_a_compiled_model_is_refused():

@@ -138,6 +138,12 @@ def test_it_saves_and_loads():
         assert_same(model(x[:3]), prepared(x[:3]))
 
 
+def test_it_changes_precision_as_a_float_model_does():
+    quantizer, prepared = prepare(mlp(), config=W8)
+    y = quantizer.finalize().bfloat16()(batch(0).bfloat16())
+    torch.testing.assert_close(y, prepared(batch(0)).bfloat16(), rtol=0, atol=0.02)
+
+
 def test_tied_weights_are_stored_once():
     tokens = torch.arange(10)
     quantizer, prepared = prepare(tied_model(), example=tokens)
@@ -176,6 +182,14 @@ def test_a_weight_that_is_also_needed_in_float_is_kept_with_a_warning(make):
     with pytest.warns(UserWarning, match="stay in float.*weight"):
         final = quantizer.finalize()
     assert_same(final(batch(1)), prepared(batch(1)))
+
+
+def test_an_fx_graph_trains_but_is_not_finalized():
+    with pytest.warns(UserWarning, match="GraphModule loses"):
+        quantizer, prepared = prepare(torch.fx.symbolic_trace(mlp()))
+    assert_same(prepared(batch(1)), prepare(mlp())[1](batch(1)))
+    with pytest.raises(ValueError, match="GraphModule"):
+        quantizer.finalize()
 
 
 def test_a_nan_weight_is_refused_by_name():

@@ -10,7 +10,9 @@ from quantizer_support import assert_same, batch, prepare, scheduled, snapshot
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-pytestmark = pytest.mark.filterwarnings("error:.*stays float")
+from qk.quantization import ModuleQuantizerConfig
+
+pytestmark = pytest.mark.filterwarnings("error:.*stays float", "error:qk")
 
 
 class Block(nn.Module):
@@ -104,6 +106,21 @@ def test_other_precisions(cast):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointed_modules_change_nothing(reentrant):
     assert_same_history(history(*prepare_net(reentrant=reentrant)), history(*prepare_net()))
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_repeats_the_bias_of_its_own_call(reentrant):
+    def gradients(**options):
+        quantizer, prepared = prepare(Net(**options), config=four_bits, quantize_bias=True)
+        with quantizer.training_mode():
+            first = prepared(batch(0).requires_grad_())
+            prepared(batch(500))
+            first.sum().backward()
+        return [parameter.grad for parameter in prepared.parameters()]
+
+    four_bits = ModuleQuantizerConfig(op_input_spec={"*": {"dtype": "int4"}})
+    torch.testing.assert_close(gradients(reentrant=reentrant), gradients())
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")

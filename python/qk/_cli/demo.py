@@ -49,6 +49,8 @@ def _train(images: Tensor, labels: Tensor) -> tuple[Quantizer, nn.Module]:
     quantizer = Quantizer(_network(), config)
     model = quantizer.prepare((images[:64],))
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
+    # Weights that still moved fast would outgrow their frozen ranges.
+    decay = torch.optim.lr_scheduler.StepLR(optimizer, step_size=freeze, gamma=0.02)
     with quantizer.training_mode(), tqdm(range(_EPOCHS), unit="epoch") as epochs:
         for epoch in epochs:
             if epoch in _PHASES:
@@ -59,6 +61,7 @@ def _train(images: Tensor, labels: Tensor) -> tuple[Quantizer, nn.Module]:
                 loss.backward()
                 optimizer.step()
             epochs.set_postfix(loss=f"{loss.item():.3f}")
+            decay.step()
             quantizer.step()
     return quantizer, model.eval()
 

@@ -20,16 +20,17 @@ def bias_in_steps(bias: Tensor, step: Tensor) -> Tensor:
     return (bias.detach().double() / step).round()
 
 
-def round_bias(bias: Tensor, input_scale: Tensor, weight_scale: Tensor, *enabled: Tensor) -> Tensor:
+def rounded_bias(bias: Tensor, x: FakeQuantizeImplBase, weight: FakeQuantizeImplBase) -> Tensor:
     """The bias that the integer model will add, with a straight-through gradient.
 
-    It is left as it is unless every one of the `enabled` flags is on. They are read on the device.
+    It is left as it is unless the quantizers of the layer's input and weight both round.
     """
+    (input_scale, _, input_on), (weight_scale, _, weight_on) = x._qparams_in_use(), weight._qparams_in_use()
     step = accumulator_scale(input_scale, weight_scale)
     rounded = (bias_in_steps(bias, step) * step).to(bias.dtype)
-    for flag in enabled:
-        rounded = torch.where(flag.reshape(()) != 0, rounded, bias.detach())
-    return rounded + (bias - bias.detach())
+    return torch.where(torch.logical_and(input_on, weight_on), rounded, bias.detach()) + (
+        bias - bias.detach()
+    )
 
 
 def why_bias_is_float(
@@ -39,7 +40,7 @@ def why_bias_is_float(
     channel_axis: int | None,
     channels: int,
 ) -> str | None:
-    """None if the layer's accumulator has one step for each output channel, so that `round_bias` applies."""
+    """None if the layer's accumulator has one step for each output channel, as `rounded_bias` needs."""
     if x is None or weight is None:
         return f"the layer's {'input' if x is None else 'weight'} is float"
     if x.is_dynamic or weight.is_dynamic:

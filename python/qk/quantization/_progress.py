@@ -59,7 +59,8 @@ class Progress:
 
     def __init__(self, placement: Placement) -> None:
         self.placement, self.count, self.context = placement, 0, Context.NONE
-        self.has_schedule = any(item.schedule for item in chain(placement.sites, placement.norms))
+        schedules = [site.schedule for site in placement.sites] + [norm.schedule for norm in placement.norms]
+        self.has_schedule = any(schedules)
         model = placement.model
         device = next((tensor.device for tensor in chain(model.parameters(), model.buffers())), None)
         for name, value in {_FORMAT: FORMAT_VERSION, _STEP: 0, _CONTEXT: 0}.items():

@@ -5,6 +5,7 @@ They are known by name, which is the same for a function and its tensor method, 
 
 from __future__ import annotations
 
+import inspect
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -115,7 +116,7 @@ _LAYERS: dict[Any, Op] = {
 
 def layer_op(module: nn.Module) -> Op | None:
     """The op of a module whose forward is known to be that op alone, on its input, `weight` and `bias`."""
-    forward = type(module).forward
+    forward = inspect.getattr_static(module, "forward")
     home, name = getattr(forward, "__module__", None) or "", getattr(forward, "__qualname__", None)
     if name == "Conv1D.forward" and home.startswith("transformers."):
         return OPS["addmm"]

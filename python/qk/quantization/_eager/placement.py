@@ -48,15 +48,26 @@ def is_prepared(model: nn.Module) -> bool:
     return any(isinstance(vars(module).get("forward"), InterceptedForward) for module in model.modules())
 
 
+def has_fx_graph(model: nn.Module) -> bool:
+    """A GraphModule is copied by rebuilding it from its graph, which knows nothing of the quantizers."""
+    return any(isinstance(module, torch.fx.GraphModule) for module in model.modules())
+
+
 def place(model: nn.Module, config: QuantizerConfig, example_inputs: tuple[Any, ...]) -> EagerPlacement:
     """Runs the example, which the new quantizers observe. The model is not changed until `install`."""
-    if any(isinstance(module, torch._dynamo.OptimizedModule) for module in model.modules()):
+    if any(isinstance(m, torch._dynamo.OptimizedModule) or m._compiled_call_impl for m in model.modules()):
         raise ValueError("the model is compiled: prepare it first, then give it to torch.compile")
     planner = Planner(model, config)
     survey = Survey(model, planner.plan)
     survey.run(example_inputs)
     _plan_skipped_layers(planner, survey)
     planner.tie_embeddings()
+    if has_fx_graph(model):
+        warnings.warn(
+            "a torch.fx.GraphModule loses its eager-mode quantizers when it is copied or pickled, and "
+            "cannot be finalized. Prepare the module that it was traced from, or use graph mode",
+            stacklevel=4,
+        )
     return EagerPlacement(
         model,
         list(planner.sites.values()),
@@ -70,11 +81,13 @@ def _plan_skipped_layers(planner: Planner, survey: Survey) -> None:
     """A layer on a branch that the example did not take gets its quantizers all the same."""
     unobserved = []
     for name, layer in planner.modules.items():
-        op, weight = layer_op(layer), getattr(layer, "weight", None)
-        if op is None or name in survey.ran or nn.parameter.is_lazy(weight):
+        op = layer_op(layer)
+        if op is None or name in survey.ran or any(map(nn.parameter.is_lazy, layer.parameters())):
             continue
-        if op is not EMBEDDING and planner.uses.get(Holder(name, "weight")):
-            continue  # its parent passes its weight to an op, as MultiheadAttention does
+        if op is not EMBEDDING and (uses := planner.uses.get(Holder(name, "weight"))):
+            # Its parent passes its weight to an op, as MultiheadAttention does, and may never call it.
+            planner.scopes[name].candidates[op.kind] = {1: list(filter(None, uses))}
+            continue
         call = survey.imagine_layer(name, layer, op)
         for index, (held, _) in call.weights.items():
             held.quantize(getattr(layer, "weight" if index == 1 else "bias").detach(), transposed=False)

@@ -54,21 +54,7 @@ class Planner:
 
     def plan(self, seen: Sighting) -> Call:
         scope, config = self.scopes[seen.module], self.configs[seen.module]
-        if config is None:
-            self.left_float[seen.module] = "its config is None"
-        elif seen.key.endswith(CHECKPOINTED):
-            self.left_float[joined(seen.module, seen.op.kind)] = f"it is in {CHECKPOINTED}"
-        if config is None or not seen.operands:
-            call, is_new = Call(), False
-        else:
-            call, is_new = Call(scope.candidates.setdefault(seen.op.kind, {})), True
-        if config is not None:
-            calls = scope.calls.setdefault(seen.key, [])
-            if seen.ordinal < len(calls):
-                call, is_new = calls[seen.ordinal], False
-            else:
-                calls.append(call)
-
+        call, is_new = self._call_for(seen)
         if seen.op is EMBEDDING and not self._has_own_config(seen.module):
             self._lookups.append((seen, call))
             return call
@@ -84,6 +70,20 @@ class Planner:
             if self._quantize_bias:
                 self._plan_bias(seen, call)
         return call
+
+    def _call_for(self, seen: Sighting) -> tuple[Call, bool]:
+        """And whether its activations still need quantizers. A module that runs again has them already."""
+        if self.configs[seen.module] is None:
+            self.left_float[seen.module] = "its config is None"
+            return Call(), False
+        if seen.key.endswith(CHECKPOINTED):
+            self.left_float[joined(seen.module, seen.op.kind)] = f"it is in {CHECKPOINTED}"
+        scope = self.scopes[seen.module]
+        calls = scope.calls.setdefault(seen.key, [])
+        if seen.ordinal < len(calls):
+            return calls[seen.ordinal], False
+        calls.append(Call(scope.candidates.setdefault(seen.op.kind, {}) if seen.operands else {}))
+        return calls[-1], bool(seen.operands)
 
     def tie_embeddings(self) -> None:
         """An embedding that shares its table with a quantized layer shares the quantizer too."""
@@ -115,8 +115,11 @@ class Planner:
         self, seen: Sighting, index: int, holder: Holder, only_shared: bool
     ) -> FakeQuantizeImplBase | None:
         operand, config = seen.operands[index], self.configs[holder.module]
-        spec = state_spec(self.configs[seen.module] and config, holder.attribute)
-        if config is None or spec is None or operand.state is None:
+        if config is None or self.configs[seen.module] is None or operand.state is None:
+            return None
+        is_weight = index in seen.op.weight_axes and isinstance(operand.state, nn.Parameter)
+        by_role = is_weight and holder.attribute not in config.op_state_spec
+        if (spec := state_spec(config, "weight" if by_role else holder.attribute)) is None:
             return None
         layer = self.modules[seen.module]
         if seen.op is EMBEDDING and (getattr(layer, "sparse", False) or getattr(layer, "max_norm", None)):

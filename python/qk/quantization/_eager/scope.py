@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qk.quantization._bias import round_bias
+from qk.quantization._bias import rounded_bias
 from qk.quantization._eager.caller import CHECKPOINTED, calling_line
 from qk.quantization._eager.ops import OPS, Op
 from qk.quantization.spec import FakeQuantizeImplBase
@@ -50,10 +50,7 @@ class Call:
         given = op.read(args, kwargs)
         operands = [self._operand(index, x) if is_quantizable(x) else x for index, x in enumerate(given)]
         if self.bias_steps is not None and op.bias is not None and operands[op.bias] is not None:
-            x, weight = self.bias_steps
-            operands[op.bias] = round_bias(
-                operands[op.bias], x.scale, weight.scale, x.fake_quant_enabled, weight.fake_quant_enabled
-            )
+            operands[op.bias] = rounded_bias(operands[op.bias], *self.bias_steps)
         new_args, new_kwargs = op.write(operands, args, kwargs)
         result = func(*new_args, **new_kwargs)
         if isinstance(result, tuple):  # attention returns its weights too
@@ -91,7 +88,7 @@ class Scope:
         self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], counts: dict[str, int]
     ) -> Any:
         op = OPS.get(getattr(func, "__name__", ""))
-        idle = not (self.calls or self.quantizes_activations)
+        idle = not (self.calls or self.candidates or self.quantizes_activations)
         if op is None or idle or not any(map(is_quantizable, op.read(args, kwargs))):
             return func(*args, **kwargs)
         key, ordinal = identify(op, self.is_layer, counts)

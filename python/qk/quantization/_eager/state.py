@@ -22,7 +22,7 @@ def holders_by_id(model: nn.Module) -> dict[int, list[Holder]]:
     """A tied tensor has several."""
     holders = defaultdict(list)
     for name, module in model.named_modules():
-        for attribute, tensor in (module._parameters | module._buffers).items():
+        for attribute, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None:
                 holders[id(tensor)].append(Holder(name, attribute))
     return dict(holders)

@@ -4,21 +4,35 @@ from __future__ import annotations
 
 import copy
 import warnings
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 import qk
-from qk.quantization._eager.placement import EagerPlacement, Shelf
+from qk.quantization._eager.placement import EagerPlacement, Shelf, has_fx_graph
 from qk.quantization._placement import Placement
 from qk.quantization._progress import detach_progress
 from qk.quantization.spec import FakeQuantizeImplBase
 
 
+class _Dequantize(qk.Dequantize):
+    """Its result follows `.half()` and `.to(dtype)`, as the weight that it stands for would."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        self._options["dtype"] = fn(torch.empty(0, dtype=self._options["dtype"])).dtype
+        return super()._apply(fn, recurse)
+
+
 def finalize(placement: Placement) -> nn.Module:
     """A copy in eval mode. Reading a weight dequantizes it; activations keep their quantizers, frozen."""
     assert isinstance(placement, EagerPlacement)
+    if has_fx_graph(placement.model):
+        raise ValueError(
+            "eager mode cannot finalize a torch.fx.GraphModule, whose copies lose their quantizers"
+        )
     placement = copy.deepcopy(placement)
     detach_progress(placement.model)
     for site in placement.sites:
@@ -66,7 +80,7 @@ def _as_integers(
         quant_max=quantizer.quant_max,
         divide=True,
     )
-    dequantize = qk.Dequantize(
+    dequantize = _Dequantize(
         scale, zero_point.to(dtype), axis=axis, block_size=block_size, dtype=values.dtype
     )
     # A Parameter stays tied through `.to(device)`, where a buffer would be copied for each module.

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from qk.quantization._eager.caller import CHECKPOINTED
 from qk.quantization._eager.interception import InterceptedForward, interceptable
-from qk.quantization._eager.ops import FLOAT_PRODUCTS, OPS, Op, layer_op
+from qk.quantization._eager.ops import EMBEDDING, FLOAT_PRODUCTS, OPS, Op, layer_op
 from qk.quantization._eager.scope import Call, identify, is_quantizable
 from qk.quantization._running import run_example
 
@@ -70,7 +70,8 @@ class Survey:
     def imagine_layer(self, name: str, layer: nn.Module, op: Op) -> Call:
         """Plans a layer that did not run, as if it had."""
         weight: Any = layer.weight
-        values = [weight.new_empty((0,) * weight.dim()), weight, getattr(layer, "bias", None)]
+        x = None if op is EMBEDDING else weight.new_empty((0,) * weight.dim())
+        values = [x, weight, getattr(layer, "bias", None)]
         return self._plan(Sighting(name, op.kind, 0, op, self._describe(values)))
 
     def see_op(
