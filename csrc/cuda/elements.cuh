@@ -1,6 +1,7 @@
 // Elements as they are stored, to and from the types that the formulas work in.
 #pragma once
 
+#include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
 #include "core/job.h"
@@ -52,7 +53,7 @@ __device__ __forceinline__ Stored encode(T value) {
   if constexpr (std::is_same_v<Stored, Float16>) {
     return {__half_as_ushort(__float2half_rn(value))};
   } else if constexpr (std::is_same_v<Stored, BFloat16>) {
-    return {static_cast<uint16_t>(to_bfloat16(value))};
+    return {__bfloat16_as_ushort(__float2bfloat16_rn(value))};
   } else {
     return static_cast<Stored>(value);
   }

@@ -60,8 +60,10 @@ __device__ __forceinline__ void add_member(const Streams& s, int64_t index, cons
   });
 }
 
+// A thread has only two loads in flight, so there must be many. Left to choose, the compiler spills for more.
 template <class Real, int kCount>
-__global__ void __launch_bounds__(kBlockThreads) sum_chunks(const __grid_constant__ Pass a) {
+__global__ void __launch_bounds__(kBlockThreads, sizeof(Real) == 4 ? 5 : 1)
+    sum_chunks(const __grid_constant__ Pass a) {
   const Chunks::Share share = a.chunks.share();
   const Lsq<Real> formula(behind_gate(a.options, a.gate));
   ScalarParams<Lsq<Real>> p;

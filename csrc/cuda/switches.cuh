@@ -1,4 +1,4 @@
-// fake_quant's gate and ReLU, which are the same for a whole call.
+// fake_quant's gate, ReLU and choice of division, which are the same for a whole call.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -13,18 +13,20 @@ __device__ __forceinline__ Options behind_gate(Options options, const Parameter&
   return options;
 }
 
-// Calls visit(options) with the switches as constants, so that no element pays for one that is off.
+// Calls visit(options) with the switches as constants, so that the usual cases test none for each element.
 template <class Visitor>
 __device__ __forceinline__ void visit_switches(const Options& options, Visitor&& visit) {
-  const auto with = [&](bool bypass, bool relu) {
+  const auto with = [&](bool bypass, bool relu, bool divide) {
     Options known = options;
     known.bypass = bypass;
     known.relu = relu;
+    known.divide = divide;
     return known;
   };
-  if (options.bypass) return visit(with(true, options.relu));
-  if (options.relu) return visit(with(false, true));
-  visit(with(false, false));
+  if (options.bypass) return visit(with(true, options.relu, false));
+  if (options.divide) return visit(with(false, options.relu, true));
+  if (options.relu) return visit(with(false, true, false));
+  visit(with(false, false, false));
 }
 
 }  // namespace qk::cuda

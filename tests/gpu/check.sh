@@ -6,7 +6,7 @@ set -euo pipefail
 cd "$(dirname "$0")/../.."
 
 python=${PYTHON:-python3}
-export PYTHONPATH=$PWD/build/gpu/lib${PYTHONPATH:+:$PYTHONPATH}
+export PYTHONPATH=$PWD/build/gpu/lib:$PWD/tests/gpu${PYTHONPATH:+:$PYTHONPATH}
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
 
 # Quick once it has been done, so every stage starts with it.
@@ -23,14 +23,15 @@ each_file() {
   local options=$1
   shift
   printf '%s\n' "$@" | xargs -P "$(getconf _NPROCESSORS_ONLN)" -I{} \
-    sh -c "'$python' -m pytest -q -p no:cacheprovider $options {} || [ \$? = 5 ]"
+    sh -c "'$python' -m pytest -q -rfEs -p no:cacheprovider -p skip_missing $options {} || [ \$? = 5 ]"
 }
 
 stage_test() {
   "$python" -m qk check
   # Triton compiles a kernel for each combination that the suite tries, so the files run side by side.
   for backend in cuda triton; do
-    each_file "--backends $backend -m 'on_backend and not slow'" tests/test_*.py tests/gpu/test_device.py
+    each_file "--backends $backend -m 'on_backend and not slow'" \
+      tests/test_*.py tests/gpu/test_device.py tests/{dropin,quantization}/test_*.py
   done
 }
 

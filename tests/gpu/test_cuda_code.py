@@ -21,7 +21,11 @@ HOT = [
     "Requant<qk::FixedPoint32, false>",
     "StraightThrough<int>",
     "sum_chunks<float, 4>",
+    "fused_rows<float>",
+    "fused_rows<qk::BFloat16>",
+    "fused_rows<qk::Float16>",
 ]
+READ_ONLY = ["range_chunks<float, 4>", "range_chunks<qk::BFloat16, 8>", "range_chunks<qk::Float16, 8>"]
 
 
 @cache
@@ -55,17 +59,31 @@ def test_the_default_architectures():
     assert set(re.findall(r"sm_\d+", dump("-lptx"))) == {"sm_90"}
 
 
-@pytest.mark.parametrize("formula", HOT)
+@pytest.mark.parametrize("formula", HOT + READ_ONLY)
 def test_hot_kernels_move_16_bytes_at_a_time(formula):
     for code in hot(kernels(dump("-sass"), "Function : "), formula):
         assert len(re.findall(r"LDG\.E\.128", code)) >= (2 if "sum_chunks" in formula else 4)
-        assert "STG.E.128" in code
+        assert "STG.E.128" in code or formula in READ_ONLY
 
 
-@pytest.mark.parametrize("formula", HOT)
+@pytest.mark.parametrize("formula", HOT + READ_ONLY)
 def test_hot_kernels_do_not_spill(formula):
     for usage in hot(kernels(dump("-res-usage"), "Function "), formula):
         assert " STACK:0 " in usage
+
+
+def test_four_blocks_of_fake_quant_fit_on_a_multiprocessor():
+    for usage in hot(kernels(dump("-res-usage"), "Function "), "FakeQuant<float>"):
+        assert int(re.search(r"REG:(\d+)", usage)[1]) <= 64
+
+
+def test_the_observers_divide_exactly():
+    code = dump("-ptx")
+    # A definition runs from its name to the first brace that starts a line.
+    for name in ("fused_rows<float>", "Groups::update"):
+        bodies = re.findall(rf"^\S*\s?\.(?:entry|func) .*{name}.*\n(?:[^}};].*\n|\n)*}}", code, re.MULTILINE)
+        assert bodies
+        assert all(body.count("div.rn.f32") >= 3 for body in bodies)
 
 
 def test_the_arithmetic_is_exact():
@@ -74,6 +92,10 @@ def test_the_arithmetic_is_exact():
     # A product or sum that names no rounding may still be fused by the assembler.
     inexact = r"approx|\.ftz|div\.full|^(fma|mad)\..*f\d\d$|^(mul|add|sub)\.f\d\d$"
     assert not [name for name in instructions if re.search(inexact, name)]
+
+
+def test_no_kernel_uses_atomics():
+    assert not re.findall(r"\b(?:atom|red)\.", dump("-ptx"))
 
 
 def test_no_kernel_divides_integers():

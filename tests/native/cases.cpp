@@ -43,7 +43,7 @@ Case::Case(uint64_t seed) : random_(seed) {
             Op::kFakeQuant, Op::kFakeQuant, Op::kLsq, Op::kLsq, Op::kStraightThrough, Op::kObserve,
             Op::kObserve, Op::kObserve, Op::kObserve, Op::kCastDeq, Op::kCastHalf, Op::kAddDeqRelu});
   // Only a large reduction is split among threads or blocks.
-  choose_shape(op == Op::kObserve ? 6 : op == Op::kLsq ? 15 : 40);
+  choose_shape(op == Op::kObserve || op == Op::kLsq ? 12 : 40);
   if (op == Op::kRequant) {
     plan_requant();
   } else if (op == Op::kObserve) {
@@ -218,13 +218,19 @@ void Case::plan_affine(Op op) {
 
 void Case::plan_observe() {
   const DType real = pick({kFloat32, kFloat32, kBFloat16, kFloat16, kFloat64});
+  // A few long channels, first or last in memory, take the most ways through the GPU's kernels.
+  const bool long_channels = below(3) == 0;
+  if (long_channels) {
+    sizes_ = {pick({3, 4, 8, 8, 24}), 8 * (1 + below(below(2) ? 100 : 1500))};
+    strides_ = dense_strides(sizes_, true);
+  }
   // Among extreme values most ranges are alike, and an element that was missed would not show.
   const View& x = input(real, below(3) ? Values::kFinite : Values::kData);
 
   Ints groups;
   plan::Int axis;
   std::optional<Sizes> block_size;
-  if (const int64_t kind = below(6); kind >= 3) {
+  if (const int64_t kind = long_channels ? 1 : below(6); kind >= 3) {
     for (size_t d = 0; d < sizes_.size(); ++d) {
       const bool whole_rows = kind == 3 && strides_[d] > 1;
       blocks_.push_back(whole_rows ? 1 : pick({-1, -1, 1, 1, 3, 8, 32, 32, 128}));
@@ -232,7 +238,7 @@ void Case::plan_observe() {
     }
     block_size = blocks_;
   } else if (kind >= 1) {
-    axis = below(sizes_.size());
+    axis = long_channels ? 0 : below(sizes_.size());
     groups = {sizes_[*axis]};
   }
 
