@@ -3,6 +3,7 @@
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -111,16 +112,17 @@ def test_checkpointed_modules_change_nothing(reentrant):
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_repeats_the_bias_of_its_own_call(reentrant):
-    def gradients(**options):
-        quantizer, prepared = prepare(Net(**options), config=four_bits, quantize_bias=True)
+    def gradient(run):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 8), nn.Tanh())  # whose derivative shows the bias
+        quantizer, _ = prepare(model, config=ModuleQuantizerConfig(op_output_spec=None), quantize_bias=True)
         with quantizer.training_mode():
-            first = prepared(batch(0).requires_grad_())
-            prepared(batch(500))
+            first = run(model, batch(0).requires_grad_())
+            model(batch(500))
             first.sum().backward()
-        return [parameter.grad for parameter in prepared.parameters()]
+        return model[0].bias.grad
 
-    four_bits = ModuleQuantizerConfig(op_input_spec={"*": {"dtype": "int4"}})
-    torch.testing.assert_close(gradients(reentrant=reentrant), gradients())
+    assert_same(gradient(partial(checkpoint, use_reentrant=reentrant)), gradient(nn.Module.__call__))
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
