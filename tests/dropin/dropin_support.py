@@ -43,3 +43,10 @@ def output_and_gradient(function, x):
 def assert_same_step(actual, expected, x):
     for ours, theirs in zip(output_and_gradient(actual, x), output_and_gradient(expected, x), strict=True):
         assert_same_bits(ours, theirs)
+
+
+def frozen(cls, settings, x):
+    module = cls(**settings)
+    module(x)
+    module.disable_observer()
+    return torch.nn.Sequential(module).eval()

@@ -19,7 +19,10 @@ from qk._dropin.observers import (
 )
 from qk._dropin.settings import PER_CHANNEL, SYMMETRIC, check_simulable, integer_range, is_custom, step_of
 from qk._training import FakeQuantModule, State, Step
-from qk._training.state import QPARAMS, replace
+from qk._training.ddp import keep_ranges_local
+from qk._training.module import may_fuse
+from qk._training.state import FLOATS, QPARAMS, replace
+from qk._training.step import observe_and_fake_quant
 from qk._training.tracing import exporting, is_on
 
 
@@ -69,6 +72,24 @@ class FakeQuantize(ABC, WithArgs, FakeQuantModule):
             self._resize((num_channels,))
         elif self._min_max and self.is_per_channel and self.activation_post_process.min_val.numel():
             self._resize(self.activation_post_process.min_val.shape)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # The commonest call needs no sizing, and takes a short cut: a small tensor's time is mostly Python.
+        if self._fused and not self.is_per_channel and isinstance(x, Tensor) and may_fuse():
+            observer: Any = self._modules["activation_post_process"]
+            if (step := step_of(observer)).axis is None and x.dtype in FLOATS:
+                keep_ranges_local()
+                own, seen = self._buffers, observer._buffers
+                state = (
+                    seen["min_val"],
+                    seen["max_val"],
+                    own["scale"],
+                    own["zero_point"],
+                    seen["eps"],
+                    own["observer_enabled"],
+                )
+                return observe_and_fake_quant(x, step, state, own["fake_quant_enabled"])
+        return super().forward(x)
 
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
         """The scale and zero point of the observer's range, which conversion uses."""

@@ -27,6 +27,20 @@ from qk._training.state import (
 from qk._training.step import State, Step, fake_quant, observe, observe_and_fake_quant, qparams_of
 from qk._training.tracing import RealFlags, exporting, exporting_to_onnx, is_on
 
+_jit_trace = torch._C._get_tracing_state
+_in_torch_func = torch._C._are_functorch_transforms_active
+
+
+def may_fuse() -> bool:
+    """Whether this is a plain eager call: nothing traces it, transforms it, or will repeat it."""
+    return not (
+        torch.compiler.is_compiling()
+        or _jit_trace()
+        or recompute.may_be_checkpointed()
+        or forward_ad._current_level >= 0
+        or _in_torch_func()
+    )
+
 
 class FakeQuantModule(ExactBuffers):
     """Observes its input and fake-quantizes it, each if its flag is on.
@@ -77,7 +91,8 @@ class FakeQuantModule(ExactBuffers):
         step = self._step_for(x)
         if relu:
             step = step._replace(relu=True)
-        if exported := exporting():
+        fused = self._fused and may_fuse()
+        if exported := not fused and exporting():
             if exporting_to_onnx():
                 return self._export_to_onnx(x, step)
             self._expect_sized()
@@ -88,13 +103,12 @@ class FakeQuantModule(ExactBuffers):
             state = state._replace(enabled=torch.zeros_like(state.enabled))
         if exported:
             return self._run_in_stages(x, step, state)
-        if torch.compiler.is_compiling() or recompute.may_be_checkpointed():
+        if not fused and (torch.compiler.is_compiling() or recompute.may_be_checkpointed()):
             return self._run_repeatably(x, step, state)
         keep_ranges_local()
-        if not self._fused or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
-            return self._run_in_stages(x, step, state)
-        enabled: Any = self._buffers["fake_quant_enabled"]
-        return observe_and_fake_quant(x, step, state, enabled)
+        if fused:
+            return observe_and_fake_quant(x, step, state, self._buffers["fake_quant_enabled"])
+        return self._run_in_stages(x, step, state)
 
     def _qparams_in_use(self) -> tuple[Tensor, Tensor, Tensor]:
         """Copies of the scale, zero point and fake-quant flag, which a recomputation gets again."""

@@ -17,8 +17,7 @@ from qk._training.step import State, Step
 RANGE = ("min_val", "max_val")
 QPARAMS = ("scale", "zero_point")
 FLAGS = ("fake_quant_enabled", "observer_enabled")
-
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def unobserved_range(shape: tuple[int, ...], device: torch.device | None = None) -> dict[str, Tensor]:
@@ -41,7 +40,7 @@ def size_range(owner: nn.Module, shape: tuple[int, ...], device: torch.device) -
 
 
 def expect_floats(module: nn.Module, x: Tensor) -> None:
-    if not (isinstance(x, Tensor) and x.dtype in _FLOATS):
+    if not (isinstance(x, Tensor) and x.dtype in FLOATS):
         what = f"has dtype {x.dtype}" if isinstance(x, Tensor) else f"is of type {type(x).__name__}"
         raise RuntimeError(
             f"{type(module).__name__}: x {what}, but must be float32, bfloat16, float16 or float64"

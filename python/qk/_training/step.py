@@ -126,15 +126,16 @@ class _Fused(_Masked):
         return masked(grad, *ctx.saved_tensors, ctx.strides), None
 
 
-# A small tensor's step is mostly Python, so this path skips torch's wrappers: those of the ops, and that of
-# Function.apply, which is there for torch.func.
+# A small tensor's step is mostly Python, so this path skips torch's wrappers: those of the ops, that of
+# Function.apply, which is there for torch.func, and the one that looks up `backward` at each call.
 _observe_fake_quant = torch.ops.qk._observe_fake_quant.default._op
 _straight_through = torch.ops.qk._straight_through.default._op
 _apply_fused = super(Function, _Fused).apply
+_Fused._backward_cls.apply = _Fused.backward  # type: ignore[attr-defined]
 
 
-def observe_and_fake_quant(x: Tensor, step: Step, state: State, enabled: Tensor) -> Tensor:
-    """`observe` and then `fake_quant`, in one kernel. For plain eager calls only."""
+def observe_and_fake_quant(x: Tensor, step: Step, state: tuple[Any, ...], enabled: Any) -> Tensor:
+    """`observe` and then `fake_quant`, in one kernel, for an eager call. `state` has a State's fields."""
     min_val, max_val, scale, zero_point, eps, observing = state
     low, high, axis, blocks, update, constant, midpoint, range_min, range_max, relu, divide = step
     with_mask = x.requires_grad and torch.is_grad_enabled()
