@@ -79,7 +79,7 @@ def x():
         ChosenConstant(),
         ChosenTensor(),
         ScaledInEval(),
-        Attention(4, 2, dropout=0.5, batch_first=True),
+        pytest.param(Attention(4, 2, dropout=0.5, batch_first=True), marks=pytest.mark.integration),
     ],
     ids=lambda module: type(module).__name__,
 )

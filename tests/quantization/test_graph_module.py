@@ -227,6 +227,7 @@ def test_channels_last(prepared, x):
     )
 
 
+@pytest.mark.integration
 def test_compile_with_fullgraph(prepared, x):
     twin = copy.deepcopy(observing(prepared))
     compiled = torch.compile(twin, fullgraph=True, backend="aot_eager")
@@ -257,6 +258,7 @@ def test_checkpointing_it_changes_nothing(prepared, x):
     torch.testing.assert_close(twin.side.weight.grad, prepared.side.weight.grad, rtol=0, atol=0)
 
 
+@pytest.mark.integration
 def test_it_exports(prepared, x):
     exported = torch.export.export(prepared, (x,), dynamic_shapes={"x": {0: Dim.AUTO}})
     assert torch.equal(exported.module()(x[:3]), prepared(x[:3]))
@@ -300,6 +302,7 @@ class Blocks(nn.Module):
             return self.head(x.float())
 
 
+@pytest.mark.integration
 def test_no_grad_and_autocast_blocks_are_kept_and_quantized():
     x = torch.randn(3, 4)
     with torch.no_grad():

@@ -127,7 +127,7 @@ def _one_batch_norm(norm: Any, name: str, training: bool, problems: list[str], i
 
 def _custom_gradients(output: Any) -> Iterator[str]:
     """torch.export keeps only the forward of an autograd.Function. Those behind an op are run again by it."""
-    pending = [x.grad_fn for x in pytree.tree_leaves(output) if isinstance(x, Tensor)]
+    pending: list[Any] = [x.grad_fn for x in pytree.tree_leaves(output) if isinstance(x, Tensor)]
     seen = {None}
     while pending:
         if (step := pending.pop()) in seen:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch import Tensor, nn
 from torch.export import AdditionalInputs, Dim, ExportedProgram, ShapesCollection
@@ -77,7 +77,7 @@ def _widen(inputs: tuple[Any, ...], dimensions: list[tuple[Tensor, int]]) -> Any
 
 def convention_of(model: nn.Module, inputs: tuple[Any, ...], exported: ExportedProgram) -> Convention:
     parameters = parameters_of(model.forward)
-    nothing = {inspect.Parameter.VAR_POSITIONAL: (), inspect.Parameter.VAR_KEYWORD: {}}
+    nothing: dict[Any, Any] = {inspect.Parameter.VAR_POSITIONAL: (), inspect.Parameter.VAR_KEYWORD: {}}
     given = inspect.signature(model.forward).bind(*inputs).arguments
     arguments = {p.name: given.get(p.name, nothing.get(p.kind, p.default)) for p in parameters}
     leaves, tree = pytree.tree_flatten_with_path(arguments)

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+import torch
 from torch import fx
 
 from qk.quantization._graph import ops
@@ -20,14 +21,15 @@ from qk.quantization._graph.matching import Configs
 from qk.quantization.config import ModuleQuantizerConfig
 from qk.quantization.spec import (
     PerTensorGranularity,
+    QuantizationScheme,
     QuantizationSpec,
     StatelessQParamsCalculatorBase,
 )
 
 # The range of these is known, and integer runtimes require just these grids of them.
 FIXED_GRIDS = {
-    "sigmoid": (QuantizationSpec(dtype="uint8", qscheme="asymmetric"), (1 / 256, 0)),
-    "tanh": (QuantizationSpec(dtype="uint8", qscheme="symmetric"), (2 / 256, 128)),
+    "sigmoid": (QuantizationSpec(dtype=torch.uint8, qscheme=QuantizationScheme.ASYMMETRIC), (1 / 256, 0)),
+    "tanh": (QuantizationSpec(dtype=torch.uint8, qscheme=QuantizationScheme.SYMMETRIC), (2 / 256, 128)),
 }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Literal, Protocol
 
 import torch
@@ -12,7 +13,7 @@ from qk.quantization.spec import FakeQuantizeImplBase
 
 Kind = Literal["linear", "conv", "conv_transpose"]
 
-_CONVOLUTIONS = {
+_CONVOLUTIONS: dict[str, tuple[Callable[..., Tensor], ...]] = {
     "conv": (torch.conv1d, torch.conv2d, torch.conv3d),
     "conv_transpose": (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d),
 }
@@ -83,7 +84,8 @@ class Layer(nn.Module):
         A channel without gain keeps its float weight, since with a zero one gamma would get no gradient.
         """
         with torch.no_grad():
-            gain = self._along_outputs(_gain(norm), weight).to(weight.dtype)
+            gain = quantizer._as_in_first_pass(_gain(norm))  # the statistics move before any recomputation
+            gain = self._along_outputs(gain, weight).to(weight.dtype)
             silent = gain == 0
             divisor = gain + silent
         return torch.where(silent, weight, quantizer(weight * gain) / divisor)

@@ -89,7 +89,7 @@ def _find_twins(ours: fx.Graph, theirs: fx.Graph) -> Twins:
 def _literals(node: fx.Node) -> dict[str, Any]:
     """Its arguments, with every node among them blanked out."""
     arguments = arguments_of(node) if isinstance(node.target, OpOverload) else {"*": (node.args, node.kwargs)}
-    return {**fx.node.map_arg(arguments, lambda _: ...), "contexts": node.meta["contexts"]}
+    return {**fx.node.map_arg(arguments, lambda _: "node"), "contexts": node.meta["contexts"]}
 
 
 def _differing_literals(node: fx.Node, twin: fx.Node) -> set[str]:

@@ -61,8 +61,8 @@ class SequenceScope(Scope):
     def __len__(self) -> int:
         return len(self._items())
 
-    def _items(self) -> list[Any]:
-        return [module for name, module in self._modules.items() if name not in (LAYERS, QUANTIZERS)]
+    def _items(self) -> list[nn.Module]:
+        return [fetch(self, name) for name in self._modules if name not in (LAYERS, QUANTIZERS)]
 
 
 def fetch(root: nn.Module, path: Any) -> Any:
@@ -166,7 +166,8 @@ class PreparedGraph(GraphModel):
     @torch.no_grad()
     def layer_parameters(self, node: fx.Node) -> LayerParameters:
         """Of a node that calls a Layer: its float weight and bias, with batch norm folded into them."""
-        weight, bias, quantizer, norm = fx.node.map_arg(node.args[1:5], self._evaluate)
+        arguments: Any = fx.node.map_arg(node.args[1:5], self._evaluate)
+        weight, bias, quantizer, norm = arguments
         weight, bias = fetch(self, node.target).fold(weight, bias, norm)
         return LayerParameters(weight.detach(), None if bias is None else bias.detach(), quantizer)
 

@@ -48,7 +48,7 @@ def untouched(model: nn.Module) -> Iterator[None]:
 def pins_of(module: nn.Module, mode: bool) -> Pins:
     """What `module.train(mode)` holds against the mode, such as a frozen batch norm and its parameters."""
     parameters = {name: p for name, p in module.named_parameters() if p.is_floating_point()}
-    requires_grad = {}
+    requires_grad: dict[str, bool] = {}
     with untouched(module):
         for start in (False, True):
             for parameter in parameters.values():

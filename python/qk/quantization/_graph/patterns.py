@@ -43,7 +43,7 @@ class OpsListPattern:
 
 
 def _op_name(op: _Op) -> str:
-    function = getattr(op, "overloadpacket", op)
+    function: Any = getattr(op, "overloadpacket", op)
     if isinstance(op, type | torch.nn.Module) or not (isinstance(op, str) or hasattr(function, "__name__")):
         raise ValueError(f"an op in a pattern is a function or a name, such as torch.relu, not {op!r}")
     name = ops.canonical(op if isinstance(op, str) else function.__name__)

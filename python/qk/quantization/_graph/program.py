@@ -59,7 +59,7 @@ class Program:
             _Step(
                 node.op,
                 node.name,
-                map_aggregate((node.target, node.args, node.kwargs), _to_data),  # type: ignore[type-var]
+                map_aggregate((node.target, node.args, node.kwargs), _to_data),
                 {key: node.meta[key] for key in _KEPT_META if key in node.meta},
             )
             for node in graph.nodes

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import fx
@@ -36,11 +36,6 @@ def inference_graph(plan: Plan, modes: Modes) -> fx.Graph:
     return rewriter.finish(keep=lambda context: context[0] == "autocast" and context[3])
 
 
-class _Call(NamedTuple):
-    node: fx.Node
-    observes: bool
-
-
 class _Rewriter:
     """Nodes of the eval graph, in which the plan was made, are called `planned` here."""
 
@@ -50,7 +45,7 @@ class _Rewriter:
         for node in modes.captures[capture].graph.nodes:
             copies[node] = self.graph.node_copy(node, copies.__getitem__)
         self._twins = {planned: copies[twin] for planned, twin in modes.twins[capture].items()}
-        self._calls: dict[Grid, list[_Call]] = defaultdict(list)
+        self._observing: dict[Grid, list[fx.Node]] = defaultdict(list)
 
         taps = [(grid, tap) for grid in plan.paths for tap in grid.taps]
         # Those for single readers come first, and so end up after any that is for all.
@@ -93,10 +88,12 @@ class _Rewriter:
 
     def _call_quantizer(self, grid: Grid, tap: Tap, value: fx.Node, relu: bool = False) -> fx.Node:
         path = self._plan.paths[grid]
-        options = {**({"relu": True} if relu else {}), **({} if tap.observes else {"observe": False})}
-        call = self.graph.call_module(path, (value,), options)
+        call = self.graph.call_module(path, (value,), {"relu": True} if relu else {})
+        if tap.observes:
+            self._observing[grid].append(call)
+        else:
+            call.update_kwarg("observe", False)
         call.meta.update(_description(value), quantizer=self._plan.sites[path].name)
-        self._calls[grid].append(_Call(call, tap.observes))
         return call
 
     def share_observer(self, grid: Grid) -> None:
@@ -104,8 +101,7 @@ class _Rewriter:
 
         So all are rounded to the grid as it was, and it then observes them together, once.
         """
-        observing = [call.node for call in self._calls[grid] if call.observes]
-        if len(observing) < 2:
+        if len(observing := self._observing[grid]) < 2:
             return
         parts = []
         for call in observing:
@@ -117,28 +113,32 @@ class _Rewriter:
             self.graph.call_module(self._plan.paths[grid], (self.graph.call_function(torch.cat, (parts,)),))
 
     def switch_by_mode(self, planned: fx.Node, switches: dict[str, Switch]) -> None:
-        if (node := self._twins.get(planned)) is None or node._erased:
+        if (node := self._twins.get(planned)) is None:
             return
         arguments = ops.arguments_of(node)
         with self.graph.inserting_before(node):
             for name, (module, *values) in switches.items():
                 training = self.graph.get_attr(joined(module, "training"))
                 arguments[name] = self.graph.call_function(runtime.by_mode, (training, *values))
-        given = [*list(arguments)[: len(node.args)], *node.kwargs, *switches]
-        positional = [each.name for each in node.target._schema.arguments if not each.kwarg_only]  # type: ignore[union-attr]
-        count = max(index + 1 for index, name in enumerate(positional) if name in given)
-        node.args = tuple(arguments[name] for name in positional[:count])
-        node.kwargs = {name: arguments[name] for name in given if name not in positional}
+        schema = node.target._schema  # type: ignore[union-attr]
+        given = {*list(arguments)[: len(node.args)], *node.kwargs, *switches}
+        positional = [argument.name for argument in schema.arguments if not argument.kwarg_only]
+        while positional[-1] not in given:
+            positional.pop()
+        node.args = tuple(arguments[name] for name in positional)
+        node.kwargs = {name: arguments[name] for name in sorted(given) if name not in positional}
 
     def finish(self, keep: Callable[[Any], bool]) -> fx.Graph:
         """`keep` says which no_grad and autocast blocks to restore."""
         for planned, layer in self._plan.layers.items():
             if planned in self._twins:
                 self._call_layer(self._twins[planned], layer)
-        for node in list(self.graph.nodes):
-            if "norm" in node.meta:
-                node.op, node.target, node.args = "call_module", node.meta["norm"], node.args[:1]
-        graph = fx.Graph()  # a node's op cannot change in place
+        for norm in [node for node in self.graph.nodes if "norm" in node.meta]:
+            with self.graph.inserting_before(norm):
+                call = self.graph.call_module(norm.meta["norm"], norm.args[:1])
+            call.meta.update(norm.meta)
+            _replace(norm, call)
+        graph = fx.Graph()
         copies: dict[fx.Node, fx.Node] = {}
         for node in self.graph.nodes:
             if node.op != "get_attr" or node.users:
@@ -149,7 +149,7 @@ class _Rewriter:
     def _call_layer(self, node: fx.Node, layer: PlannedLayer) -> None:
         last = node if layer.norm is None else self._twins[layer.norm]
         x, weight, bias = (ops.arguments_of(node)[name] for name in ("input", "weight", "bias"))
-        # Where the batch norm was, all its operands exist; and no op can have written to the layer's since.
+        # It goes where the batch norm was, since that one's operands may be computed after the layer.
         with self.graph.inserting_before(last):
             norm = None if last is node else self._norm_object(last)
             quantizer = self.graph.get_attr(layer.weight_quantizer)
@@ -180,7 +180,7 @@ def _copy_within(
 ) -> fx.Node:
     if not contexts or node.op == "get_attr":
         return graph.node_copy(node, copies.__getitem__)
-    op = graph.get_attr(str(node.target)) if node.op == "call_module" else node.target
+    op: Any = graph.get_attr(str(node.target)) if node.op == "call_module" else node.target
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
     call = graph.call_function(
         runtime.within, (contexts, graph.get_attr(f"{ANCHOR}.device"), op, args, kwargs)
