@@ -23,6 +23,7 @@ from torch import nn
 
 import qk
 from qk.quantization import IntegerLayer, Quantizer
+from qk.quantization.spec import FakeQuantizeImplBase
 from support import assert_same_bits
 
 
@@ -162,12 +163,12 @@ class Offset(nn.Module):
         return self.conv(x) + self.weight
 
 
-def test_a_parameter_as_an_operand_is_stored_as_integers(images):
-    quantizer, prepared = calibrated(Offset(), config(weights=spec(), quantize_bias=True))
-    assert_faithful(quantizer, prepared, images)
-    assert all(
-        value.dim() == 0 for value in quantizer.finalize().state_dict().values() if value.is_floating_point()
-    )
+@pytest.mark.parametrize(("weights", "float_ops"), [(spec(), []), (blocks(2), ["conv", "add"])])
+def test_a_parameter_as_an_operand_is_stored_as_integers(images, weights, float_ops):
+    quantizer, prepared = calibrated(Offset(), config(weights=weights))
+    assert_faithful(quantizer, prepared, images, float_ops, share=0.02)
+    state = quantizer.finalize().state_dict()
+    assert [value.dtype for value in state.values() if value.shape == (4, 12, 12)] == [torch.int8]
 
 
 def written_through_a_view(x, first, second):
@@ -211,6 +212,20 @@ def test_other_specs_keep_integer_weights_and_the_fake_quant_bits(activations, w
     float_ops = quantizer.compare(x).float_ops
     assert {"0", "2"} <= set(float_ops)
     assert any(reason in text for text in float_ops.values())
+
+
+class RoundDown(FakeQuantizeImplBase):
+    def fake_quantize(self, tensor, scale, zero_point):
+        return (tensor / scale).floor() * scale
+
+
+@pytest.mark.parametrize("role", ["activations", "weights"])
+def test_a_plug_ins_rounding_is_kept(role):
+    settings = config(**{"activations": None, role: spec("int4", fake_quantize_cls=RoundDown)})
+    quantizer, prepared = calibrated(nn.Linear(20, 5), settings, shape=(20,))
+    x = torch.randn(9, 20)
+    assert_same_bits(quantizer.finalize()(x), prepared(x))
+    assert any("plug-in" in reason for reason in quantizer.compare(x).float_ops.values())
 
 
 def test_a_layer_left_float_is_a_copy(images):
@@ -279,8 +294,15 @@ def test_torch_export_saves_public_ops_with_a_dynamic_batch(residual, images, ta
 
 
 @pytest.mark.integration
-def test_inductor_keeps_every_bit(residual):
-    integer, x = residual[0].finalize("onnxruntime"), torch.randn(256, *IMAGE)
+def test_inductor_keeps_every_bit():
+    # Adding a tensor to its own half gives many ties, which show any rounding that the compiler drops.
+    def halves(x, layer):
+        return F.avg_pool2d(x + layer(x), 2)
+
+    layer = nn.Conv2d(3, 3, 1, groups=3, bias=False)
+    nn.init.constant_(layer.weight, 0.5)
+    integer = calibrated(Apply(halves, layer), config(spec(qscheme="asymmetric")))[0].finalize("onnxruntime")
+    x = torch.randn(64, *IMAGE)
     assert_same_bits(torch.compile(integer, fullgraph=True)(x), integer(x))
 
 

@@ -31,7 +31,7 @@ FLOAT_KERNELS = {"Conv", "FusedConv", "NhwcFusedConv", "Gemm", "MatMul", "Add", 
 
 
 class Runtime:
-    def __init__(self, quantizer, folder, optimize=True):
+    def __init__(self, quantizer, folder, fuse=True):
         path, optimized = folder / "model.onnx", folder / "optimized.onnx"
         quantizer.export_onnx(path)
         assert list(folder.iterdir()) == [path]
@@ -42,8 +42,7 @@ class Runtime:
         options.intra_op_num_threads, options.log_severity_level = 1, 3
         options.optimized_model_filepath = str(optimized)
         options.add_session_config_entry("session.x64quantprecision", "1")
-        if not optimize:
-            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.add_session_config_entry("session.disable_quant_qdq", str(int(not fuse)))
         self.session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
         self.kernels = Counter(node.op_type for node in onnx.load(optimized).graph.node)
         self.integer = quantizer.finalize(target="onnxruntime")
@@ -172,7 +171,7 @@ def test_requantization_padding_and_a_shared_layer_match(tmp_path):
 )
 def test_what_runs_in_float_is_close(tmp_path, settings):
     model = nn.Sequential(conv(), nn.GELU(), conv(4, 4), nn.Sigmoid(), nn.Flatten(2), nn.Linear(144, 5))
-    runtime = Runtime(calibrated(model, settings)[0], tmp_path, optimize=settings.execution_mode == "graph")
+    runtime = Runtime(calibrated(model, settings)[0], tmp_path, fuse=settings.execution_mode == "graph")
     weights = [
         tensor for tensor in runtime.file.graph.initializer if tensor.name.endswith(("weight", "original"))
     ]
@@ -181,6 +180,13 @@ def test_what_runs_in_float_is_close(tmp_path, settings):
     x = torch.randn(7, *IMAGE)
     (actual,), expected = runtime(x), runtime.integer(x)
     assert (actual - expected).abs().mean() < 0.002 * expected.abs().mean()
+
+
+@pytest.mark.integration
+def test_a_layer_left_float_stays_float(tmp_path):
+    model = nn.Sequential(conv(), nn.MaxPool2d(2), conv(4, 4), conv(4, 4))
+    runtime = Runtime(calibrated(model, config(module_name_configs={"2": None}))[0], tmp_path)
+    assert (runtime.kernels["QLinearConv"], runtime.kernels["Conv"]) == (2, 1)
 
 
 @pytest.fixture

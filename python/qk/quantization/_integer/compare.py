@@ -175,7 +175,8 @@ class _Comparer:
 def _output_grid(module: nn.Module) -> Grid | None:
     if isinstance(module, IntegerLayer) and module.output_grid is None:
         return module.accumulator_grid()
-    return getattr(module, "output_grid", None)
+    grid = getattr(module, "output_grid", None)
+    return grid if isinstance(grid, Grid) else None  # in eager mode, the module is the user's
 
 
 def _as_floats(module: nn.Module, output: Tensor) -> Tensor:

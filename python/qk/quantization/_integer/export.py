@@ -26,6 +26,8 @@ def write(
     """It uses the model up."""
     for package in ("onnx", "onnxscript"):
         require(package, "export_onnx", "onnx")
+    from qk.quantization._integer import onnx_passes
+
     for module in model.modules():
         if isinstance(module, FakeQuantizeImplBase) and (module.is_dynamic or not module.is_standard):
             raise ValueError(
@@ -38,7 +40,7 @@ def write(
     program = _trace(qdq.rewrite(model.cpu()).eval(), example, dynamic_shapes)
     if dynamic_shapes is None:
         _name_batch(program)
-    _tidy(program.model)
+    onnx_passes.adapt(program.model)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         program.save(Path(folder, path.name))
         # Past 2 GB, the weights come in a second file. The model goes last, so that it never lacks them.
@@ -59,42 +61,6 @@ def _trace(model: nn.Module, example: tuple[Any, ...], dynamic_shapes: Any) -> A
 def _export(model: nn.Module, example: Example) -> Any:
     options = {"opset_version": qdq.OPSET, "dynamo": True, "verbose": False}
     return torch.onnx.export(model, example.inputs, dynamic_shapes=example.dynamic_shapes, **options)  # type: ignore[arg-type]
-
-
-def _tidy(model: Any) -> None:
-    from onnx_ir.passes import common
-
-    _unshare_weights(model.graph)
-    common.RemoveUnusedNodesPass()(model)
-    common.ClearMetadataAndDocStringPass()(model)  # the exporter notes the source's path at each node
-
-
-def _unshare_weights(graph: Any) -> None:
-    """Gives each layer its own weight and zero point, where the exporter has merged equal constants.
-
-    onnxruntime's `session.x64quantprecision` rewrites both, and cannot load a file that shares either.
-    """
-    import onnx_ir as ir
-
-    claimed = set()
-
-    def private(constant: Any, layer: Any) -> Any:
-        if constant in claimed:
-            name = f"{constant.name}.{layer.name}"
-            constant = ir.val(name, const_value=ir.tensor(constant.const_value.numpy(), name=name))
-            graph.register_initializer(constant)
-        claimed.add(constant)
-        return constant
-
-    for layer in [node for node in graph if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul")]:
-        source = layer.inputs[1].producer()
-        if source and source.op_type == "DequantizeLinear" and all(x.is_initializer() for x in source.inputs):
-            weight, scale, zero_point = source.inputs
-            inputs = private(weight, layer), scale, private(zero_point, layer)
-            dequantize = ir.node(source.op_type, inputs, source.attributes, name=f"{layer.name}.dequantize")
-            dequantize.outputs[0].name = f"{layer.name}.weight"
-            graph.insert_before(layer, dequantize)
-            layer.replace_input_with(1, dequantize.outputs[0])
 
 
 def _name_batch(program: Any) -> None:

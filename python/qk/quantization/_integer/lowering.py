@@ -6,18 +6,18 @@ quantizer, perhaps through a clamp. It then takes the place of all three. Any ot
 
 from __future__ import annotations
 
-import math
 import operator
 from typing import Any, NamedTuple
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from qk.quantization._graph import ops
 from qk.quantization._graph.layer import Layer
 from qk.quantization._graph.module import PreparedGraph, fetch
 from qk.quantization._integer.assembly import Assembly
 from qk.quantization._integer.elementwise import Add, Constant, Dequantize, Quantize, Requantize, Table
+from qk.quantization._integer.endings import Ending, Endings
 from qk.quantization._integer.grid import Grid
 from qk.quantization._integer.layers import FloatLayer, IntegerLayer, StoredWeight
 from qk.quantization._integer.patterns import (
@@ -27,11 +27,15 @@ from qk.quantization._integer.patterns import (
     average_of,
     clamp_of,
     is_written,
-    sole_user,
 )
 from qk.quantization._integer.pooling import AveragePool, Mean, Selection, Window
 from qk.quantization._integer.probes import Finalized, Probe
-from qk.quantization._integer.quantizers import activation_grid, weight_grid, why_not_per_tensor
+from qk.quantization._integer.quantizers import (
+    activation_grid,
+    has_static_grid,
+    weight_grid,
+    why_not_per_tensor,
+)
 from qk.quantization._placement import joined
 from qk.quantization.spec import FakeQuantizeImplBase
 
@@ -43,29 +47,19 @@ class _Integers(NamedTuple):
     grid: Grid
 
 
-class _Ending(NamedTuple):
-    """Where an integer op's result goes."""
-
-    nodes: list[fx.Node]  # those that the op absorbs, from the op itself to the quantizer
-    grid: Grid
-    clamped: Grid
-    suffix: str  # for the report, such as " + relu"
-
-
 class Lowering:
     """`prepared` is a frozen copy."""
 
     def __init__(self, prepared: PreparedGraph, target: str) -> None:
         self.prepared, self.target = prepared, target
         self.source = prepared.inference_graph()
-        self.out = Assembly(prepared)
+        self.out, self.endings = Assembly(prepared), Endings(prepared, target)
         self.dtype = next((p.dtype for p in prepared.parameters() if p.is_floating_point()), torch.float32)
 
         # What stands for each node of the source. Integers are dequantized when a float op first reads them.
         self.integers: dict[fx.Node, _Integers] = {}
         self.floats: dict[fx.Node, fx.Node] = {}
         self.absorbed: dict[fx.Node, fx.Node] = {}  # these are good for their shapes only
-        self.grids: dict[nn.Module, Grid] = {}  # by quantizer: tensors that share one can be concatenated
 
     def run(self) -> Finalized:
         for node in self.source.nodes:
@@ -88,40 +82,44 @@ class Lowering:
             self._copy(node, name)
 
     def _layer(self, node: fx.Node, op: Layer) -> None:
+        source = node.all_input_nodes[0]
         weight, bias, quantizer = self.prepared.layer_parameters(node)
-        x, grid = self.integers.get(node.args[0]), weight_grid(op.name, quantizer, weight)  # type: ignore[arg-type]
+        grid = weight_grid(op.name, quantizer, weight)
         if grid is None:
             weight, reason = quantizer(weight), "a plug-in quantizes its weight, which stays float"
         elif op.kind == "conv_transpose":
             reason = "a transposed convolution has no integer form"
         elif not grid.per_tensor and grid.axis != 0:
             reason = f"its weight is quantized {quantizer.spec.granularity}"
-        elif x is None:
+        elif source not in self.integers:
             reason = "its input has no static per-tensor quantizer"
         else:
-            ending = self._ending(node)
-            output_grid = None if ending is None else self._requantized(op.name, ending.clamped)
-            layer = IntegerLayer(op, weight, bias, x.grid, grid, output_grid, self.target)
-            result = self.out.call(op.name, layer, x.node)
-            if ending is not None:
-                return self._end(result, ending, op.kind)
-            self._probe(result, node, op.kind)
-            self.floats[node] = self.out.call(
-                "dequantize", Dequantize(layer.accumulator_grid(), self.dtype), result
-            )
-            return None
-
-        result = self.out.call(op.name, FloatLayer(op, weight, bias, grid), self._as_float(node.args[0]))
+            self._integer_layer(node, op, weight, bias, grid)
+            return
+        result = self.out.call(op.name, FloatLayer(op, weight, bias, grid), self._as_float(source))
         self.floats[node], self.out.float_ops[result] = result, (op.name, reason)
-        return self._probe(result, node, f"{op.kind} in float")
+        self._probe(result, node, f"{op.kind} in float")
+
+    def _integer_layer(
+        self, node: fx.Node, op: Layer, weight: Tensor, bias: Tensor | None, grid: Grid
+    ) -> None:
+        x, ending = self.integers[node.all_input_nodes[0]], self.endings.after(node)
+        output_grid = None if ending is None else self._requantized(op.name, ending.clamped)
+        layer = IntegerLayer(op, weight, bias, x.grid, grid, output_grid, self.target)
+        result = self.out.call(op.name, layer, x.node)
+        if ending is None:
+            self._probe(result, node, op.kind)
+            self.floats[node] = self._dequantize(result, layer.accumulator_grid())
+        else:
+            self._end(result, ending, op.kind)
 
     def _quantizer(self, node: fx.Node, quantizer: FakeQuantizeImplBase) -> None:
         """One that no op before it has absorbed."""
-        name, (source,) = node.meta["quantizer"], node.all_input_nodes
-        relu = quantizer.relu or node.kwargs.get("relu", False)
+        name, (source,) = node.meta["quantizer"].replace(".", "_"), node.all_input_nodes
+        relu = bool(quantizer.relu or node.kwargs.get("relu"))
         if source.op == "get_attr" and not relu and not source.meta.get("mutated"):
-            self._parameter(node, source.target, quantizer)
-        elif ending := self._ending_at([node]):
+            self._parameter(node, source, quantizer)
+        elif ending := self.endings.starting_at(node):
             if (x := self.integers.get(source)) is None:
                 result = self.out.call(name, Quantize(ending.clamped), self._as_float(source))
                 self._end(result, ending, "quantize")
@@ -131,21 +129,23 @@ class Lowering:
                 self._requantize(name, x, ending)
         else:
             value = self._as_float(source)
-            if (grid := activation_grid(quantizer, len(node.meta["shape"]))) is None:
+            if not has_static_grid(quantizer):
                 result = self.floats[node] = self.out.call(name, quantizer, value, **node.kwargs)
             else:
+                grid = activation_grid(quantizer, len(node.meta["shape"]))
                 value = self.out.graph.call_function(torch.ops.aten.relu.default, (value,)) if relu else value
                 result = self.out.call(name, Quantize(grid), value)
-                self.floats[node] = self.out.call("dequantize", Dequantize(grid, self.dtype), result)
+                self.floats[node] = self._dequantize(result, grid)
             self.out.float_ops[result] = name, str(why_not_per_tensor(quantizer))
             self._probe(result, node, "fake-quant" + " + relu" * relu)
 
-    def _parameter(self, node: fx.Node, name: Any, quantizer: FakeQuantizeImplBase) -> None:
-        values = fetch(self.prepared, name)
+    def _parameter(self, node: fx.Node, source: fx.Node, quantizer: FakeQuantizeImplBase) -> None:
+        name, values = str(source.target), fetch(self.prepared, source.target)
         if (grid := weight_grid(name, quantizer, values)) is None:
-            self.floats[node] = self.out.call(node.meta["quantizer"], quantizer, self._as_float(node.args[0]))
+            self.floats[node] = self.out.call(node.meta["quantizer"], quantizer, self._as_float(source))
+            self.out.float_ops[self.floats[node]] = name, "a plug-in does its rounding"
         elif grid.per_tensor:
-            grid = grid if quantizer.is_dynamic else self.grids.setdefault(quantizer, grid)
+            grid = grid if quantizer.is_dynamic else self.endings.grids.setdefault(quantizer, grid)
             self.integers[node] = _Integers(self.out.call(name, Constant(values, grid)), grid)
         else:
             self.floats[node] = self.out.call(name, StoredWeight(values, grid))
@@ -159,13 +159,13 @@ class Lowering:
         x, *others = (self.integers.get(source) for source in sources)
         if x is None or any(other is None or other.grid is not x.grid for other in others):
             return False
-        if not is_item and (node.target._schema.is_mutable or ops.arguments_of(node).get("value")):  # type: ignore[union-attr]
+        if name == "pad" and ops.arguments_of(node)["value"]:
             return False
 
         if name in SELECTIONS:
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._as_any)
-            selection = Selection(*str(node.target).split(".")[1:], x.grid)  # type: ignore[call-arg]
-            result = self.out.call(self._name(node), selection, *args, **kwargs)
+            _, op, overload = str(node.target).split(".")
+            result = self.out.call(self._name(node), Selection(op, overload, x.grid), *args, **kwargs)
         else:
             result = self.out.graph.node_copy(node, self._as_any)
         if is_item and not ops.is_float(node):  # a pooling's indices
@@ -176,21 +176,17 @@ class Lowering:
 
     def _arithmetic(self, node: fx.Node, name: str) -> bool:
         """Lowers an add, a table, an average or a clamp."""
-        operands: Any = node.args[: 2 if name == "add" else 1]
-        if (
-            not name
-            or not operands
-            or not all(isinstance(x, fx.Node) and x in self.integers for x in operands)
-        ):
+        operands: Any = node.args[: 2 if name == "add" else 1] if name else ()
+        if not operands or not all(isinstance(x, fx.Node) and x in self.integers for x in operands):
             return False
         x, *others = (self.integers[operand] for operand in operands)
         label = self._name(node)
 
         if clamp_of(node):
-            if ending := self._ending_at([node]):
+            if ending := self.endings.starting_at(node):
                 self._requantize(label, x, ending)
             return ending is not None
-        if (ending := self._ending(node)) is None:
+        if (ending := self.endings.after(node)) is None:
             return False
 
         module: nn.Module
@@ -210,7 +206,7 @@ class Lowering:
         self._end(self.out.call(label, module, x.node, *(other.node for other in others)), ending, name)
         return True
 
-    def _requantize(self, name: str, x: _Integers, ending: _Ending) -> None:
+    def _requantize(self, name: str, x: _Integers, ending: Ending) -> None:
         module = Requantize(x.grid, self._requantized(name, ending.clamped), self.target)
         self._end(self.out.call(name, module, x.node), ending, "requantize")
 
@@ -223,46 +219,17 @@ class Lowering:
             elif name in ops.CONCATENATING:
                 reason = "its inputs do not share one static per-tensor quantizer"
             elif name in SELECTIONS | TABLES | {"add"} or clamp_of(node) or average_of(node):
-                on_grids = all(x in self.integers for x in node.all_input_nodes) and self._ending(node)
+                on_grids = all(x in self.integers for x in node.all_input_nodes) and self.endings.after(node)
                 reason = "it has no integer form with these arguments" if on_grids else _NO_GRID
             else:
                 reason = "it has no integer form"
             self.out.float_ops[result] = str(node.target) if not name else self._name(node), reason
 
-    def _ending(self, node: fx.Node) -> _Ending | None:
-        if (user := sole_user(node)) is None:
-            return None
-        if ops.name_of(user) in TABLES and self.target != "ascend" and self._ending(user):
-            # Training put no grid before the table. Q3.12 reaches ±8, past where either one saturates in
-            # 8 bits, in steps that move its result by at most 1/64 of a step.
-            scale = torch.tensor(2.0**-12, device=self.prepared.get_buffer("_qk_anchor").device)
-            grid = Grid(scale, torch.zeros_like(scale), torch.int16)
-            return _Ending([node], grid, grid, "")
-        return self._ending_at([node, user])
-
-    def _ending_at(self, nodes: list[fx.Node]) -> _Ending | None:
-        """The last of the nodes is to be a quantizer, or a clamp that leads to one."""
-        (low, high), suffix = (-math.inf, math.inf), ""
-        if bounds := clamp_of(nodes[-1]):
-            if (user := sole_user(nodes[-1])) is None:
-                return None
-            (low, high), suffix = bounds, " + relu6" if bounds == (0, 6) else f" + {ops.name_of(nodes[-1])}"
-            nodes = [*nodes, user]
-        quantizer = self._module(nodes[-1])
-        if not isinstance(quantizer, FakeQuantizeImplBase) or why_not_per_tensor(quantizer):
-            return None
-        if quantizer.relu or nodes[-1].kwargs.get("relu"):
-            low, high, suffix = max(low, 0), max(high, 0), suffix + " + relu"
-        if quantizer not in self.grids:
-            self.grids[quantizer] = activation_grid(quantizer, 0)  # type: ignore[assignment]
-        grid = self.grids[quantizer]
-        return _Ending(nodes, grid, grid.narrowed(low, high), suffix)
-
-    def _end(self, result: fx.Node, ending: _Ending, op: str) -> None:
+    def _end(self, result: fx.Node, ending: Ending, op: str) -> None:
         *inside, last = ending.nodes
         self.absorbed.update(dict.fromkeys(inside, result))
         self.integers[last] = _Integers(result, ending.grid)
-        if isinstance(self._module(last), FakeQuantizeImplBase):
+        if last.op == "call_module":  # a quantizer, or a layer before a table
             self._probe(result, last, op + ending.suffix)
 
     def _requantized(self, name: str, grid: Grid) -> Grid:
@@ -277,25 +244,25 @@ class Lowering:
         calls = sorted(self.source.find_nodes(op="call_module", target=reference.target))
         self.out.probes[result] = Probe("", op, str(reference.target), "", calls.index(reference))
 
-    def _as_float(self, node: Any) -> fx.Node:
+    def _dequantize(self, integers: fx.Node, grid: Grid) -> fx.Node:
+        return self.out.call("dequantize", Dequantize(grid, self.dtype), integers)
+
+    def _as_float(self, node: fx.Node) -> fx.Node:
         if node not in self.floats:
-            x = self.integers[node]
-            self.floats[node] = self.out.call("dequantize", Dequantize(x.grid, self.dtype), x.node)
+            self.floats[node] = self._dequantize(*self.integers[node])
         return self.floats[node]
 
     def _as_any(self, node: fx.Node) -> fx.Node:
         """Integers if there are any."""
-        return (
-            self.integers[node].node
-            if node in self.integers
-            else self.absorbed.get(node) or self.floats[node]
-        )
+        if node in self.integers:
+            return self.integers[node].node
+        return self.absorbed.get(node) or self.floats[node]
 
     def _module(self, node: fx.Node) -> nn.Module | None:
         return fetch(self.prepared, node.target) if node.op == "call_module" else None
 
     def _name(self, node: fx.Node) -> str:
         """That of the user's module, if the op may be all that it does, as in an nn.MaxPool2d."""
-        owner = node.meta.get("module", "")
+        owner: str = node.meta.get("module", "")
         is_leaf = owner and not any(self.prepared.get_submodule(owner).children())
-        return owner if is_leaf else joined(owner, ops.name_of(node))  # type: ignore[no-any-return]
+        return owner if is_leaf else joined(owner, ops.name_of(node))

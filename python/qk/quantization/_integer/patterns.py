@@ -35,7 +35,7 @@ def is_written(node: fx.Node) -> bool:
 def sole_user(node: fx.Node) -> fx.Node | None:
     """The one node that reads its values."""
     users = [user for user in node.users if ops.name_of(user) != "sym_size"]
-    return users[0] if len(users) == 1 and not node.meta.get("mutated") else None
+    return users[0] if len(users) == 1 and not is_written(node) else None
 
 
 def clamp_of(node: fx.Node) -> tuple[float, float] | None:

@@ -32,7 +32,9 @@ def eager_probes(placement: Placement) -> list[Probe]:
     """Each activation's quantizer, and each layer that has only a weight's. Both keep their paths."""
     paths = {module: path for path, module in placement.model.named_modules()}
     activations = [site for site in placement.sites if not site.quantizer.is_weight]
-    probes = [Probe(site.name, "fake-quant", *[paths[site.quantizer]] * 2) for site in activations]  # type: ignore[arg-type]
+    probes = [
+        Probe(site.name, "fake-quant", paths[site.quantizer], paths[site.quantizer]) for site in activations
+    ]
     covered = {owner for site in activations for owner in site.owners}
     for owner in dict.fromkeys(owner for site in placement.sites for owner in site.owners):
         if owner not in covered:

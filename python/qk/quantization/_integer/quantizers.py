@@ -33,11 +33,13 @@ def why_not_per_tensor(quantizer: FakeQuantizeImplBase) -> str | None:
     return None if isinstance(granularity, PerTensorGranularity) else f"it is quantized {granularity}"
 
 
-def activation_grid(quantizer: FakeQuantizeImplBase, rank: int) -> Grid | None:
-    """None unless it is static, and per tensor or per channel."""
+def has_static_grid(quantizer: FakeQuantizeImplBase) -> bool:
+    """Whether one Grid serves an activation of any batch size."""
     simple = isinstance(quantizer.spec.granularity, PerTensorGranularity | PerChannelGranularity)
-    if not simple or quantizer.is_dynamic or not quantizer.is_standard:
-        return None
+    return simple and quantizer.is_standard and not quantizer.is_dynamic
+
+
+def activation_grid(quantizer: FakeQuantizeImplBase, rank: int) -> Grid:
     return _grid(quantizer, quantizer.scale, quantizer.zero_point, rank)
 
 

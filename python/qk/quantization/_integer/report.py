@@ -62,15 +62,15 @@ class Comparison:
         """Draws the table as bars, one row for each layer. Save the figure with its `savefig`."""
         pyplot = require("matplotlib.pyplot", "plot()", "plot")
         panels = {
-            "differing (%)": (100, "differing", "own_differing"),
-            "largest difference (steps)": (1, "max_steps", "own_max_steps"),
-            "SNR against float (dB)": (1, "snr_db"),
-            "clipped (%)": (100, "clipped"),
+            "differing (%)": (100, ["differing", "own_differing"]),
+            "largest difference (steps)": (1, ["max_steps", "own_max_steps"]),
+            "SNR against float (dB)": (1, ["snr_db"]),
+            "clipped (%)": (100, ["clipped"]),
         }
         size = (12, 1.8 + 0.3 * len(self.layers))
         figure: Figure = pyplot.figure(figsize=size, layout="constrained")
         axes = figure.subplots(1, len(panels), sharey=True)
-        for panel, (title, (factor, *fields)) in zip(axes, panels.items(), strict=True):
+        for panel, (title, (factor, fields)) in zip(axes, panels.items(), strict=True):
             for field, height, label in zip(fields, (0.8, 0.4), ("with inherited", "own"), strict=False):
                 values = [getattr(layer, field) for layer in self.layers.values()]
                 lengths = [0 if value is None or math.isinf(value) else value * factor for value in values]
@@ -78,6 +78,7 @@ class Comparison:
             panel.set_xlabel(title)
             panel.set_xlim(left=min(0, panel.dataLim.x0))
         axes[0].invert_yaxis()
+        axes[1].locator_params(axis="x", integer=True)
         figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower left", ncols=2)
         figure.suptitle(self._verdict())
         return figure

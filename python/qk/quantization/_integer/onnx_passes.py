@@ -1,0 +1,54 @@
+"""Edits to the exported graph, without which onnxruntime would run another model, or none."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+
+def adapt(model: Any) -> None:
+    graph, claimed = model.graph, set[Any]()
+    for layer in [node for node in graph if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul")]:
+        if layer.inputs[1].is_initializer():
+            _keep_float(layer)
+        else:
+            _unshare_weight(layer, claimed)
+    common.RemoveUnusedNodesPass()(model)
+    common.ClearMetadataAndDocStringPass()(model)  # the exporter notes the source's path at each node
+
+
+def _keep_float(layer: Any) -> None:
+    """onnxruntime quantizes a float layer that lies between quantizers. A Clip with no bounds hides it."""
+    _feed(layer, 0, ir.node("Clip", layer.inputs[:1]))
+
+
+def _unshare_weight(layer: Any, claimed: set[Any]) -> None:
+    """Gives the layer its own weight and zero point, where the exporter has merged equal constants.
+
+    onnxruntime's `session.x64quantprecision` rewrites both, and cannot load a file that shares either.
+    """
+
+    def private(constant: Any) -> Any:
+        if constant in claimed:
+            name = f"{constant.name}.{layer.name}"
+            constant = ir.val(name, const_value=ir.tensor(constant.const_value.numpy(), name=name))
+            layer.graph.register_initializer(constant)
+        claimed.add(constant)
+        return constant
+
+    source = layer.inputs[1].producer()
+    if source and source.op_type == "DequantizeLinear" and all(x.is_initializer() for x in source.inputs):
+        weight, scale, zero_point = source.inputs
+        _feed(
+            layer,
+            1,
+            ir.node(source.op_type, [private(weight), scale, private(zero_point)], source.attributes),
+        )
+
+
+def _feed(layer: Any, index: int, source: Any) -> None:
+    source.name = source.outputs[0].name = f"{layer.name}.input_{index}"
+    layer.graph.insert_before(layer, source)
+    layer.replace_input_with(index, source.outputs[0])
