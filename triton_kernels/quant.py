@@ -69,10 +69,7 @@ def prepare_fake_quant(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tuple:
         zero_point = round_float(zero_point, "half_even") + 0.0  # an integer has no -0
     REAL: tl.constexpr = OPTIONS.real
     scale = scale.to(REAL)
-    fields = _factor(scale, OPTIONS), scale, zero_point.to(REAL), lowest.to(REAL), highest.to(REAL)
-    if OPTIONS.gated:
-        fields += (gate != 0,)
-    return fields
+    return _factor(scale, OPTIONS), scale, zero_point.to(REAL), lowest.to(REAL), highest.to(REAL), gate != 0
 
 
 @triton.jit
