@@ -39,6 +39,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--size", help="element counts such as 1K or 16M, each to within a third")
 
 
+def pytest_sessionstart() -> None:
+    # glibc returns large blocks to the system until it has freed one, and then keeps those up to that size.
+    # Any training run gets there at once. Without this, a row's page faults would depend on the rows before.
+    torch.empty(31 << 20, dtype=torch.uint8)
+
+
 def _chosen(config: pytest.Config, option: str) -> list[str]:
     return [value for value in (config.getoption(option) or "").split(",") if value]
 
