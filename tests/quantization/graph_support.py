@@ -4,22 +4,8 @@ import copy
 from collections import defaultdict
 
 import torch
-from torch import nn
 
 from qk.quantization import ModuleQuantizerConfig, Quantizer, QuantizerConfig
-
-
-class Net(nn.Module):
-    """A model whose forward is `function(self, *inputs)`."""
-
-    def __init__(self, function, **attributes):
-        super().__init__()
-        self.function = function
-        for name, value in attributes.items():
-            setattr(self, name, value)
-
-    def forward(self, *inputs):
-        return self.function(self, *inputs)
 
 
 def prepare(model, *inputs, dynamic_shapes=None, **config):

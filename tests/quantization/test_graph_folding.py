@@ -5,7 +5,8 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from graph_support import Net, assert_same_as_float, everywhere, left_float, outputs_of, prepare, trained
+from graph_support import assert_same_as_float, everywhere, left_float, outputs_of, prepare, trained
+from quantizer_support import Function
 from torch import nn
 
 import qk
@@ -113,7 +114,7 @@ def test_the_schedule_freezes_the_statistics(model, x):
 
 def test_a_layer_with_two_batch_norms_has_a_weight_quantizer_for_each(x):
     norms = {name: trained(nn.BatchNorm2d(3)) for name in "ab"}
-    model = Net(
+    model = Function(
         lambda self, x: (self.a(self.conv(x)), self.b(self.conv(x))), conv=nn.Conv2d(2, 3, 1), **norms
     )
     quantizer, prepared = prepare(model.eval(), x)
@@ -149,7 +150,7 @@ def test_a_batch_norm_with_its_own_forward_is_folded(x):
     ],
 )
 def test_a_batch_norm_that_cannot_be_folded_runs_as_it_is(forward, norm, reason):
-    model, x = Net(forward, conv=nn.Conv1d(4, 4, 1), fc=nn.Linear(4, 4), norm=norm), torch.randn(3, 4, 4)
+    model, x = Function(forward, conv=nn.Conv1d(4, 4, 1), fc=nn.Linear(4, 4), norm=norm), torch.randn(3, 4, 4)
     quantizer, prepared = prepare(model, x)
     assert reason in left_float(quantizer)["norm"]
     for training in (True, False):
@@ -162,7 +163,7 @@ def test_a_write_between_a_layer_and_its_batch_norm_is_kept_in_order(model, x):
         x.zero_()
         return self.norm(y)
 
-    model = Net(forward, conv=model[0], norm=model[1])
+    model = Function(forward, conv=model[0], norm=model[1])
     assert_same_as_float(*prepare(model, x, **everywhere(**COARSE_WEIGHTS)), model, x)
 
 

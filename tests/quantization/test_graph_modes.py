@@ -7,7 +7,8 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from graph_support import Net, activations, assert_same_as_float, left_float, outputs_of, prepare, trained
+from graph_support import activations, assert_same_as_float, left_float, outputs_of, prepare, trained
+from quantizer_support import Function
 from torch import nn
 
 from qk.quantization import Quantizer
@@ -206,7 +207,7 @@ def test_a_head_that_only_training_runs_stays_float(x):
 
 
 def test_quantizers_that_training_never_runs_are_pointed_out(x):
-    model = Net(lambda self, x: x.sin() if self.training else self.fc(x.cos()).exp(), fc=nn.Linear(4, 4))
+    model = Function(lambda self, x: x.sin() if self.training else self.fc(x.cos()).exp(), fc=nn.Linear(4, 4))
     with pytest.warns(UserWarning, match=r"fc\.input, fc\.weight, fc\.output run only in eval mode"):
         prepare(model, x)
 
@@ -228,4 +229,4 @@ def test_noise_between_a_layer_and_its_batch_norm_prevents_folding(x):
 )
 def test_what_would_be_baked_in_is_refused(x, forward, reason):
     with pytest.raises(RuntimeError, match=rf"(?s){reason}.*execution_mode='eager'"):
-        prepare(Net(forward, fc=nn.Linear(4, 4), norm=nn.BatchNorm1d(4)), x)
+        prepare(Function(forward, fc=nn.Linear(4, 4), norm=nn.BatchNorm1d(4)), x)

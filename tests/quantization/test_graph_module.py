@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from graph_support import Net, assert_same_as_float, prepare, trained
+from graph_support import assert_same_as_float, prepare, trained
+from quantizer_support import Function
 from torch import nn
 from torch.export import Dim
 from torch.utils.checkpoint import checkpoint
@@ -64,7 +65,7 @@ def observing(model):
 
 @pytest.mark.parametrize("example_batch", [1, 8])
 def test_any_batch_size_runs(example_batch):
-    model = Net(lambda self, x: self.conv(x).reshape(x.size(0), -1), conv=nn.Conv2d(2, 2, 3))
+    model = Function(lambda self, x: self.conv(x).reshape(x.size(0), -1), conv=nn.Conv2d(2, 2, 3))
     quantizer, prepared = prepare(model, torch.randn(example_batch, 2, 4, 4))
     for batch in (1, 2, 16, 300):
         y, _ = assert_same_as_float(quantizer, prepared, model, torch.randn(batch, 2, 4, 4))
@@ -73,7 +74,7 @@ def test_any_batch_size_runs(example_batch):
 
 @pytest.mark.parametrize("batch", [1, 8])
 def test_a_model_that_fixes_its_batch_size_says_so(batch):
-    model = Net(lambda self, x: self.fc(x.view(batch, 4)), fc=nn.Linear(4, 4))
+    model = Function(lambda self, x: self.fc(x.view(batch, 4)), fc=nn.Linear(4, 4))
     with pytest.warns(UserWarning, match=f"takes only {batch}"):
         _, prepared = prepare(model, torch.randn(batch, 2, 2))
     with pytest.raises(ValueError, match=rf"shape \({batch}, 2, 2\), not \(16, 2, 2\)"):
@@ -81,13 +82,13 @@ def test_a_model_that_fixes_its_batch_size_says_so(batch):
 
 
 def test_an_example_of_one_beside_an_input_whose_first_size_is_always_one():
-    model = Net(lambda self, x, table: self.fc(x) @ table.view(4, 4), fc=nn.Linear(4, 4))
+    model = Function(lambda self, x, table: self.fc(x) @ table.view(4, 4), fc=nn.Linear(4, 4))
     _, prepared = prepare(model, torch.randn(1, 4), table := torch.randn(1, 16))
     assert len(prepared(torch.randn(5, 4), table)) == 5
 
 
 def test_a_branch_on_a_size_is_not_baked_in():
-    model = Net(lambda self, x: self.fc(x) if x.size(0) < 10 else x, fc=nn.Linear(4, 4))
+    model = Function(lambda self, x: self.fc(x) if x.size(0) < 10 else x, fc=nn.Linear(4, 4))
     _, prepared = prepare(model, torch.randn(4, 4))
     for each in (prepared, pickle.loads(pickle.dumps(prepared))):
         assert [len(each(torch.randn(batch, 4))) for batch in (1, 9)] == [1, 9]
@@ -337,7 +338,7 @@ class ReverseGradient(torch.autograd.Function):
     ],
 )
 def test_a_model_that_cannot_be_captured_is_left_untouched(x, ending, reason):
-    model = Net(lambda self, x: ending(self.features(x)), features=Small().features)
+    model = Function(lambda self, x: ending(self.features(x)), features=Small().features)
     model.features[0].eval()
     state = copy.deepcopy(model.state_dict())
     attributes = [copy.copy(vars(module)) for module in model.modules()]
@@ -349,4 +350,4 @@ def test_a_model_that_cannot_be_captured_is_left_untouched(x, ending, reason):
 
 def test_an_input_that_export_cannot_take_points_to_eager_mode():
     with pytest.raises(RuntimeError, match="execution_mode='eager'"):
-        prepare(Net(lambda self, x, other: x), torch.randn(2), SimpleNamespace())
+        prepare(Function(lambda self, x, other: x), torch.randn(2), SimpleNamespace())

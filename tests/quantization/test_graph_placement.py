@@ -4,7 +4,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from graph_support import (
-    Net,
     activations,
     assert_same_as_float,
     everywhere,
@@ -13,6 +12,7 @@ from graph_support import (
     outputs_of,
     prepare,
 )
+from quantizer_support import Function
 from torch import nn
 
 from qk.quantization import ModuleQuantizerConfig, QuantizationSpec
@@ -49,7 +49,7 @@ def test_every_activation_joins_the_pattern_before_it(x, in_place):
     def forward(self, x):
         return [function(self.fc(x)) for function in functions]
 
-    model = Net(forward, fc=nn.Linear(4, 4))
+    model = Function(forward, fc=nn.Linear(4, 4))
     quantizer, prepared = prepare(model, x)
     names = ["fc.output", *(f"fc_{n}.output" for n in range(1, len(functions)))]
     assert activations(quantizer) == ["fc.input", *names]
@@ -59,7 +59,7 @@ def test_every_activation_joins_the_pattern_before_it(x, in_place):
 
 
 def test_add_and_mul_with_and_without_an_activation(x):
-    quantizer, _ = prepare(Net(lambda self, a, b: F.gelu((a + b).relu() * b) * 2), x, x)
+    quantizer, _ = prepare(Function(lambda self, a, b: F.gelu((a + b).relu() * b) * 2), x, x)
     assert activations(quantizer) == [
         "add.input_0",
         "add.input_1",
@@ -70,7 +70,7 @@ def test_add_and_mul_with_and_without_an_activation(x):
 
 
 def test_an_output_with_two_readers_ends_its_pattern(x):
-    quantizer, prepared = prepare(Net(lambda self, x: ((y := self.a(x)).relu(), y), **linears("a")), x)
+    quantizer, prepared = prepare(Function(lambda self, x: ((y := self.a(x)).relu(), y), **linears("a")), x)
     assert activations(quantizer) == ["a.input", "a.output"]
     assert prepared(x)[1].min() < 0
 
@@ -93,7 +93,9 @@ def test_sigmoid_and_tanh_have_fixed_grids_whatever_reads_them(x, function, scal
         return self.b(function(self.a(x))), self.c(function(x.cos()).flatten(1))
 
     int4_input = ModuleQuantizerConfig(op_input_spec={"*": INT4})
-    quantizer, prepared = prepare(Net(forward, **linears(*"abc")), x, module_name_configs={"b|c": int4_input})
+    quantizer, prepared = prepare(
+        Function(forward, **linears(*"abc")), x, module_name_configs={"b|c": int4_input}
+    )
     with quantizer.training_mode():
         prepared(x * 100)
     assert sorted(activations(quantizer)) == ["a.input", "a.output", "b.output", "c.input", "c.output"]
@@ -110,7 +112,9 @@ def test_nothing_is_quantized_again_after_ops_that_move_or_select_values(image):
         y = self.drop(y.view(y.size(0), -1))
         return self.fc(y), y
 
-    quantizer, prepared = prepare(Net(forward, **convs("conv"), **linears("fc"), drop=nn.Dropout()), image)
+    quantizer, prepared = prepare(
+        Function(forward, **convs("conv"), **linears("fc"), drop=nn.Dropout()), image
+    )
     seen = outputs_of(quantizer, prepared.eval(), image)
     assert activations(quantizer) == ["conv.input", "conv.output", "fc.output"]
     assert len(seen["conv.output"]) == 1
@@ -122,13 +126,13 @@ def test_ops_that_leave_the_range_get_a_new_quantizer(image):
         y = self.a(x)
         return self.b(F.pad(y, (1, 1), value=50.0)), self.c(F.avg_pool2d(y, 2, divisor_override=1))
 
-    quantizer, _ = prepare(Net(forward, **convs(*"abc")), image)
+    quantizer, _ = prepare(Function(forward, **convs(*"abc")), image)
     assert {"b.input", "c.input"} < set(activations(quantizer))
 
 
 @pytest.mark.parametrize("pool", [nn.AvgPool2d(2), nn.AdaptiveAvgPool2d(1), lambda y: y.mean((2, 3), True)])
 def test_an_average_returns_to_its_inputs_grid_and_is_not_observed(image, pool):
-    model = Net(lambda self, x: (self.b(y := self.pool(self.a(x))), y), **convs(*"ab"), pool=pool)
+    model = Function(lambda self, x: (self.b(y := self.pool(self.a(x))), y), **convs(*"ab"), pool=pool)
     quantizer, prepared = prepare(model, image)
     assert activations(quantizer) == ["a.input", "a.output", "b.output"]
     shared = quantizer.quantizers()["a.output"]
@@ -137,7 +141,7 @@ def test_an_average_returns_to_its_inputs_grid_and_is_not_observed(image, pool):
 
 
 def test_an_input_is_quantized_before_the_pooling_that_all_its_readers_are_behind(image):
-    model = Net(lambda self, x: (self.a(x), self.b(F.max_pool2d(x, 2))), **convs(*"ab"))
+    model = Function(lambda self, x: (self.a(x), self.b(F.max_pool2d(x, 2))), **convs(*"ab"))
     assert activations(prepare(model, image)[0]) == ["a.input", "a.output", "b.output"]
 
 
@@ -148,7 +152,7 @@ def concatenation(self, x):
 
 @pytest.fixture
 def two_branches():
-    model = Net(concatenation, **linears("narrow", "wide"), head=nn.Linear(8, 2))
+    model = Function(concatenation, **linears("narrow", "wide"), head=nn.Linear(8, 2))
     model.wide.weight.data *= 50
     return model
 
@@ -187,7 +191,7 @@ def test_a_fixed_or_float_branch_is_rounded_to_the_concatenations_grid(x):
         y = torch.cat([self.a(x).sigmoid(), self.b(x), x.cos() - 9], 1)
         return self.head(y), y
 
-    model = Net(forward, **linears(*"ab"), head=nn.Linear(12, 2))
+    model = Function(forward, **linears(*"ab"), head=nn.Linear(12, 2))
     quantizer, prepared = prepare(model, x)
     assert quantizer.quantizers()["a.output"].scale == 1 / 256
     assert quantizer.quantizers()["cat.output"].min_val == model(x)[1].min()
@@ -195,7 +199,7 @@ def test_a_fixed_or_float_branch_is_rounded_to_the_concatenations_grid(x):
 
 
 def test_a_float_branch_stays_float_if_nothing_quantized_reads_the_concatenation(x):
-    _, prepared = prepare(Net(lambda self, x: torch.cat([self.a(x), x.exp()], 1), **linears("a")), x)
+    _, prepared = prepare(Function(lambda self, x: torch.cat([self.a(x), x.exp()], 1), **linears("a")), x)
     assert torch.equal(prepared(x)[:, 4:], x.exp())
 
 
@@ -217,7 +221,7 @@ def test_an_edge_has_one_quantizer_with_the_more_specific_spec(x, config, quant_
 
 
 def test_a_reader_with_its_own_spec_does_not_change_what_the_others_read(x):
-    model = Net(lambda self, x: (self.b(y := self.a(x)), self.c(y)), **linears(*"abc"))
+    model = Function(lambda self, x: (self.b(y := self.a(x)), self.c(y)), **linears(*"abc"))
     quantizer, _ = prepare(
         model, x, module_name_configs={"b": ModuleQuantizerConfig(op_input_spec={0: INT4})}
     )
@@ -226,8 +230,8 @@ def test_a_reader_with_its_own_spec_does_not_change_what_the_others_read(x):
 
 
 def test_none_leaves_a_module_and_its_children_float(x):
-    block = Net(lambda self, x: self.fc(x) + x, **linears("fc"))
-    model = Net(lambda self, x: (self.a(x), self.block(x)), **linears("a"), block=block)
+    block = Function(lambda self, x: self.fc(x) + x, **linears("fc"))
+    model = Function(lambda self, x: (self.a(x), self.block(x)), **linears("a"), block=block)
     quantizer, prepared = prepare(model, x, module_name_configs={"block": None})
     assert list(quantizer.quantizers()) == ["a.input", "a.weight", "a.output"]
     assert torch.equal(prepared(x)[1], block(x))
@@ -271,7 +275,7 @@ def test_weights_only(x):
 
 
 def test_per_token_inputs_are_not_shared_through_a_reshape():
-    model = Net(lambda self, x: self.b(self.a(x).transpose(1, 2)), **linears(*"ab"))
+    model = Function(lambda self, x: self.b(self.a(x).transpose(1, 2)), **linears(*"ab"))
     per_token = {"*": QuantizationSpec(granularity=PerTokenGranularity())}
     x = torch.randn(2, 4, 4)
     quantizer, prepared = prepare(model, x, **everywhere(op_input_spec=per_token, op_output_spec=per_token))
@@ -281,14 +285,14 @@ def test_per_token_inputs_are_not_shared_through_a_reshape():
 
 
 def test_per_channel_activations_take_their_axis_from_the_layer(image):
-    model = Net(lambda self, x: (y := self.a(x)) + self.b(y), **convs(*"ab"))
+    model = Function(lambda self, x: (y := self.a(x)) + self.b(y), **convs(*"ab"))
     spec = {"*": QuantizationSpec(granularity=PerChannelGranularity())}
     quantizer, _ = prepare(model, image, **everywhere(op_input_spec=spec, op_output_spec=spec))
     assert [quantizer.quantizers()[name].scale.numel() for name in activations(quantizer)] == [2] * 4
 
 
 def test_a_parameter_operand_follows_the_state_spec(x):
-    model = Net(lambda self, x: x + self.offset, offset=nn.Parameter(torch.randn(4)))
+    model = Function(lambda self, x: x + self.offset, offset=nn.Parameter(torch.randn(4)))
     assert left_float(prepare(model, x)[0]) == {"offset": "op_state_spec has no spec that fits it"}
     quantizer, prepared = prepare(model, x, **everywhere(op_state_spec={"offset": INT4}))
     assert quantizer.quantizers()["offset"].is_weight
@@ -296,14 +300,14 @@ def test_a_parameter_operand_follows_the_state_spec(x):
 
 
 def test_a_spec_for_matrices_leaves_a_vector_float(x):
-    model = Net(lambda self, x: x * self.weight, weight=nn.Parameter(torch.randn(4)))
+    model = Function(lambda self, x: x * self.weight, weight=nn.Parameter(torch.randn(4)))
     by_column = QuantizationSpec(granularity=PerChannelGranularity(axis=1))
     quantizer, _ = prepare(model, x, **everywhere(op_state_spec={"weight": by_column}))
     assert list(left_float(quantizer)) == ["weight"]
 
 
 def test_tied_weights_and_repeated_modules_have_one_weight_quantizer(x):
-    model = Net(lambda self, x: self.a(self.b(self.a(x))), **linears(*"ab"))
+    model = Function(lambda self, x: self.a(self.b(self.a(x))), **linears(*"ab"))
     model.b.weight = model.a.weight
     quantizer, prepared = prepare(model, x)
     assert list(quantizer.quantizers()) == ["a.input", "a.weight", "a.output", "b.output", "a_1.output"]
@@ -311,7 +315,7 @@ def test_tied_weights_and_repeated_modules_have_one_weight_quantizer(x):
 
 
 def test_a_computed_weight_is_quantized_and_its_arithmetic_is_not(x):
-    model = Net(
+    model = Function(
         lambda self, x: F.linear(self.normed(x), self.matrix * self.mask),
         normed=nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)),
         matrix=nn.Parameter(torch.randn(4, 4)),
@@ -330,7 +334,7 @@ def test_the_summary_says_what_stayed_float():
         y = self.fc(self.norm(self.embedding(tokens + 1)))
         return y @ y.mT - 1
 
-    model = Net(forward, embedding=nn.Embedding(9, 4), norm=nn.LayerNorm(4), **linears("fc"))
+    model = Function(forward, embedding=nn.Embedding(9, 4), norm=nn.LayerNorm(4), **linears("fc"))
     quantizer, _ = prepare(model, torch.randint(8, (2, 3)))
     assert left_float(quantizer) == {
         "embedding": "no pattern has embedding in it",
@@ -375,7 +379,7 @@ def fill_a_new_tensor(self, x):
     [write_through_a_view, write_to_an_alias, write_to_the_input, write_after_dropout, fill_a_new_tensor],
 )
 def test_in_place_ops_are_seen_by_every_alias(x, forward):
-    model = Net(forward, **linears(*"abc"))
+    model = Function(forward, **linears(*"abc"))
     quantizer, prepared = prepare(
         model, x, **everywhere(op_input_spec={"*": INT16}, op_output_spec={"*": INT16})
     )

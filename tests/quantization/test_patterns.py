@@ -4,7 +4,8 @@ import operator
 
 import pytest
 import torch
-from graph_support import Net, activations, assert_same_as_float, left_float, prepare, trained
+from graph_support import activations, assert_same_as_float, left_float, prepare, trained
+from quantizer_support import Function
 from torch import nn
 
 from qk.quantization.patterns import (
@@ -45,7 +46,7 @@ def test_an_op_with_an_optional_activation(x):
         def generate_patterns(cls):
             return get_all_patterns_from_base_ops({torch.div, operator.truediv}, use_act=True)
 
-    quantizer, _ = prepare(Net(lambda self, a, b: (a / b).div_(b).sigmoid()), x, x)
+    quantizer, _ = prepare(Function(lambda self, a, b: (a / b).div_(b).sigmoid()), x, x)
     assert activations(quantizer) == ["div.input_0", "div.input_1", "div.output", "div_1.output"]
     assert quantizer.quantizers()["div_1.output"].scale == 1 / 256
 
@@ -61,14 +62,14 @@ def test_without_use_act_the_op_stands_alone():
 )
 def test_a_chain_is_quantized_at_its_edges_only(x, ops):
     chain(*ops)
-    quantizer, _ = prepare(Net(lambda self, a, b, c: c - (a + 1) * b), x, x, x)
+    quantizer, _ = prepare(Function(lambda self, a, b, c: c - (a + 1) * b), x, x, x)
     assert activations(quantizer) == ["add.input_0", "mul.input_1", "sub.input_0", "add.output"]
 
 
 def test_a_chain_may_repeat_an_op_and_the_longest_match_wins(x):
     chain(*["add"] * 5, key="five")
     chain("add", "add", key="two")
-    quantizer, _ = prepare(Net(lambda self, x: x + 1 + 2 + 3 + 4 + 5 + 6 + 7 + 8), x)
+    quantizer, _ = prepare(Function(lambda self, x: x + 1 + 2 + 3 + 4 + 5 + 6 + 7 + 8), x)
     assert activations(quantizer) == ["add.input_0", "add.output", "add_1.output", "add_2.output"]
     assert [round(each.max_val.item() - x.max().item()) for each in quantizer.quantizers().values()] == [
         0,
@@ -80,13 +81,13 @@ def test_a_chain_may_repeat_an_op_and_the_longest_match_wins(x):
 
 def test_a_chain_does_not_match_past_a_value_that_is_also_read_elsewhere(x):
     chain("add", "mul")
-    quantizer, _ = prepare(Net(lambda self, x: ((y := x + 1) * 2, y)), x)
+    quantizer, _ = prepare(Function(lambda self, x: ((y := x + 1) * 2, y)), x)
     assert activations(quantizer) == ["add.input_0", "add.output", "mul.output"]
 
 
 def test_a_layer_in_a_chain_has_its_weight_quantized_and_its_batch_norm_folded(x):
     chain("linear", "batch_norm", "add", "relu")
-    model = Net(
+    model = Function(
         lambda self, x: (self.norm(self.fc(x)) + x).relu(),
         fc=nn.Linear(4, 4),
         norm=trained(nn.BatchNorm1d(4)),
@@ -101,7 +102,7 @@ def test_a_layer_in_a_chain_has_its_weight_quantized_and_its_batch_norm_folded(x
 
 def test_a_matrix_on_the_right_has_a_scale_for_each_column(x):
     chain("matmul", "relu6")
-    model = Net(
+    model = Function(
         lambda self, x: self.act(x @ self.weight), weight=nn.Parameter(torch.randn(4, 3)), act=nn.ReLU6()
     )
     assert prepare(model, x)[0].quantizers()["weight"].scale.shape == (3,)
@@ -116,7 +117,7 @@ def test_a_matcher_of_ones_own(x):
         ]
 
     chain("pow", match_single_pattern=squares_only)
-    quantizer, _ = prepare(Net(lambda self, x: (x.exp() ** 3, x**2)), x)
+    quantizer, _ = prepare(Function(lambda self, x: (x.exp() ** 3, x**2)), x)
     assert quantizer.quantizers()["pow.output"].max_val == (x**2).max()
     assert activations(quantizer) == ["pow.input_0", "pow.output"]
 
@@ -133,7 +134,7 @@ def test_an_annotator_of_ones_own_beats_a_built_in_match_of_the_same_length(x):
         assert is_any_annotated(match[-1:])
 
     chain("mul", "tanh", get_annotator_func=lambda cls: quantize_inside_too)
-    quantizer, _ = prepare(Net(lambda self, x: (x * 2).tanh().flatten()), x)
+    quantizer, _ = prepare(Function(lambda self, x: (x * 2).tanh().flatten()), x)
     assert calls == [(False, ["flatten"])]
     assert [each.is_fixed for each in quantizer.quantizers().values()] == [False, False, True]
 
@@ -142,7 +143,7 @@ def test_an_annotator_of_ones_own_beats_a_built_in_match_of_the_same_length(x):
     "remove", [AnnotationPatternRegistry.unregister, lambda key: AnnotationPatternRegistry.REGISTRY.pop(key)]
 )
 def test_replacing_and_removing(x, remove):
-    model = Net(lambda self, x: ((x - 1).exp() * 2).exp() / 3)
+    model = Function(lambda self, x: ((x - 1).exp() * 2).exp() / 3)
     chain("sub")
     with pytest.warns(UserWarning, match="replaces"):
         chain("div")

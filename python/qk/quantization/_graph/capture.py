@@ -135,7 +135,7 @@ def _custom_gradients(output: Any) -> Iterator[str]:
         seen.add(step)
         pending += [before for before, _ in step.next_functions]
         if isinstance(step, BackwardCFunction):
-            function = step._forward_cls
+            function = step._forward_cls  # type: ignore[attr-defined]
             if not function.__module__.startswith(("qk.", "torch._library.", "torch._higher_order_ops.")):
                 yield f"the backward of its autograd.Function {function.__name__} would be lost"
 
