@@ -107,7 +107,7 @@ def prepare(
     model: nn.Module, data: Split, bits: int, schedule: QATSchedule | None
 ) -> tuple[Quantizer, nn.Module]:
     """Quantizes a copy of the model, and calibrates its ranges."""
-    weight = QuantizationSpec(dtype=f"int{bits}", granularity=PerChannelGranularity())
+    weight = QuantizationSpec(dtype=getattr(torch, f"int{bits}"), granularity=PerChannelGranularity())
     layers = ModuleQuantizerConfig(op_state_spec={"weight": weight}, qat_schedule=schedule)
     quantizer = Quantizer(copy.deepcopy(model), QuantizerConfig(global_config=layers, quantize_bias=True))
     first, *rest = data.images.split(BATCH)[:CALIBRATION_BATCHES]

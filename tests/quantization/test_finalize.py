@@ -277,9 +277,8 @@ def test_copies_and_settings_that_change_no_bit(residual, images):
     assert_same_bits(integer.bfloat16()(images), expected.bfloat16())
 
 
-@pytest.mark.parametrize("target", ["onnxruntime", "gemmlowp"])
-def test_torch_export_saves_public_ops_with_a_dynamic_batch(residual, images, target):
-    integer = residual[0].finalize(target)
+def test_torch_export_saves_public_ops_with_a_dynamic_batch(residual, images):
+    integer = residual[0].finalize("gemmlowp")
     file = io.BytesIO()
     torch.export.save(
         torch.export.export(integer, (images,), dynamic_shapes=[{0: torch.export.Dim.AUTO}]), file

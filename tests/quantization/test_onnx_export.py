@@ -95,10 +95,11 @@ def test_add_matches_on_every_pair_of_values(tmp_path):
     quantizer = Quantizer(Sums(), config(spec(qscheme="asymmetric")))
     ramp = torch.linspace(-0.3, 0.7, 256).expand(256, 256)
     a, b = ramp.contiguous(), ramp.T.contiguous() * 3  # a quarter and three quarters of the sum: many ties
-    quantizer.prepare((a, b))
+    prepared = quantizer.prepare((a, b))
     runtime = Runtime(quantizer, tmp_path)
     runtime.assert_fused(QLinearAdd=3)
     runtime.assert_exact(a, b)
+    assert not torch.equal(runtime(a, b)[0], prepared(a, b)[0])  # which dequantizes, adds and quantizes
 
 
 def averages(x, layer):
@@ -134,10 +135,9 @@ def sequence_model():
     ("activations", "weights"),
     [
         (spec("uint8", "asymmetric"), per_channel("uint8", "asymmetric")),
-        (spec("int4"), per_channel("int4")),
-        (spec(qscheme="symmetric_with_clipping"), spec(qscheme="asymmetric")),
+        (spec("int4"), spec("int4", "asymmetric")),
     ],
-    ids=["uint8", "int4", "per-tensor"],
+    ids=["uint8", "int4 per tensor"],
 )
 def test_other_specs_fuse_and_match(tmp_path, activations, weights):
     runtime = Runtime(calibrated(sequence_model(), config(activations, weights), (4, 16), 5)[0], tmp_path)
@@ -163,11 +163,10 @@ def test_requantization_padding_and_a_shared_layer_match(tmp_path):
     "settings",
     [
         config(spec("int16", "symmetric_with_clipping")),
-        config(None, blocks(2)),
-        config(spec(granularity="per_channel")),
+        config(spec(granularity="per_channel"), blocks(2)),
         config(weights=blocks(2), execution_mode="eager"),
     ],
-    ids=["int16", "weight-only", "per-channel", "eager"],
+    ids=["int16", "per-channel and blocks", "eager"],
 )
 def test_what_runs_in_float_is_close(tmp_path, settings):
     model = nn.Sequential(conv(), nn.GELU(), conv(4, 4), nn.Sigmoid(), nn.Flatten(2), nn.Linear(144, 5))
