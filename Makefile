@@ -48,7 +48,7 @@ RUN ?= build/bench/run.json
 
 bench: build
 	mkdir -p $(dir $(RUN))
-	$(VENV)/bin/pytest bench -q --disable-warnings --benchmark-quiet --benchmark-json $(RUN) $(ARGS)
+	$(VENV)/bin/pytest bench -q --disable-warnings --show-capture=no --benchmark-quiet --benchmark-json $(RUN) $(ARGS)
 	$(VENV)/bin/python bench/report.py $(RUN)
 
 bench-compare: build

@@ -6,7 +6,7 @@ import torch
 from contest import FLOOR
 from peers import contest_for
 from rows import OPS, Layout, M, Row
-from workload import Workload
+from workload import Workload, observer_contest
 
 SHAPE = (8192, 8192)
 SHARE_OF_COPY = {"cuda": 0.9, "triton": 0.85}
@@ -21,3 +21,9 @@ def test_gpu(race, row, backend):
     w = Workload(row, "cuda")
     source = w.x.new_empty(w.bytes_moved // 2, dtype=torch.uint8)
     race(contest_for(w, {FLOOR: 1 / SHARE_OF_COPY[backend]}, {FLOOR: source.clone}))
+
+
+@pytest.mark.parametrize("row", [Row("observe", layout) for layout in LAYOUTS], ids=str)
+def test_gpu_observe(race, row):
+    """On the GPU."""
+    race(observer_contest(row, "cuda"))

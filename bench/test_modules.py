@@ -7,9 +7,9 @@ import torch
 import torch.ao.quantization as ao
 
 import qk
-from contest import FLOOR, Contest
+from contest import Contest
 from rows import K, Layout, M, Row
-from workload import normal
+from workload import normal, observer_contest
 
 LAYOUTS = [
     Layout.flat(M),
@@ -25,15 +25,7 @@ LAYOUTS = [
 @pytest.mark.parametrize("row", [Row("observe", layout) for layout in LAYOUTS], ids=str)
 def test_observe(race, row):
     """Observing and fake-quantizing in one call, with the mask."""
-    x, block = normal(row.layout), row.layout.block
-    state = [torch.empty(row.layout.grid, dtype=dtype) for dtype in (*[torch.float32] * 3, torch.int32)]
-    step = partial(
-        torch.ops.qk._observe_fake_quant.default, x, *state, block_size=block, update="latest", with_mask=True
-    )
-    y, _ = step()
-    assert (y - x).abs().max() <= state[2].max()
-    given = partial(torch.ops.qk._fake_quant_with_mask.default, x, *state[2:], block_size=block)
-    race(Contest(step, {}, {FLOOR: x.clone, "without observing": given}, bytes_moved=2 * x.nbytes))
+    race(observer_contest(row))
 
 
 def coreai_module(axis):

@@ -74,6 +74,9 @@ def test_quantizer(race, row):
     import coreai_opt.quantization
 
     x, model = normal(row.layout), ResidualNet()
+    with torch.no_grad():  # ranges start from the running statistics, which must therefore fit the data
+        for _ in range(60):
+            model(x[:16])
     ours, theirs = (
         library.Quantizer(deepcopy(model), library.QuantizerConfig())
         for library in (qk.quantization, coreai_opt.quantization)

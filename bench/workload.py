@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import qk
-from contest import Contender
+from contest import FLOOR, Contender, Contest
 from rows import Layout, M, Row
 
 SCALE, RATIO, ZERO_POINT = 0.02, 1e-3, 3
@@ -84,3 +84,16 @@ class Workload:
                 expected = self._call(self.x[end], *parameters)()
             if not torch.equal(self.result[end], expected):
                 raise AssertionError(f"qk differs from its reference on {self.row}")
+
+
+def observer_contest(row: Row, device: str = "cpu") -> Contest:
+    """Observing and fake-quantizing in one call, against a copy and against `fake_quant` alone."""
+    x, options = normal(row.layout, device), {"block_size": row.layout.block}
+    state = [x.new_empty(row.layout.grid, dtype=dtype) for dtype in (*[torch.float32] * 3, torch.int32)]
+    step = partial(
+        torch.ops.qk._observe_fake_quant.default, x, *state, update="latest", with_mask=True, **options
+    )
+    given = partial(torch.ops.qk._fake_quant_with_mask.default, x, *state[2:], **options)
+    if not torch.equal(step()[0], given()[0]) or (state[0].min(), state[1].max()) != (x.min(), x.max()):
+        raise AssertionError(f"qk's observer is wrong on {row}")
+    return Contest(step, {}, {FLOOR: x.clone, "without observing": given}, bytes_moved=2 * x.nbytes)
