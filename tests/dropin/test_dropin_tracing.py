@@ -98,7 +98,8 @@ def test_an_exported_program_has_public_ops_and_goes_on_observing(cls, strict):
     loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
     for flag in (1, 0):
         for each in (loaded, eager):
-            each.observer_enabled.fill_(flag)
+            # Not in place: torch 2.11 loads equal one-byte tensors into the same memory.
+            each.observer_enabled = torch.tensor([flag], dtype=torch.uint8)
         x = torch.randn(6, 3) * 3
         assert_same_bits(loaded(x), eager(x))
 

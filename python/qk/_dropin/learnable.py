@@ -111,8 +111,15 @@ class LearnableFakeQuantize(FakeQuantize):
         if torch.compiler.is_dynamo_compiling() and self._min_max and not self._sized and x.numel():
             shape = step.groups(x)
             if shape is not None:
-                _size_before_tracing(self, int(shape[0]))
+                self._size_before_tracing(int(shape[0]))
         return super()._state_for(x, step)
+
+    @runs_for_real
+    def _size_before_tracing(self, channels: int) -> None:
+        """Compiled code cannot reshape a parameter, so this must come before the compiler reads them."""
+        if self.scale.numel() == 1 and self.activation_post_process.min_val.numel() == 0:
+            self._resize((channels,))
+        self._sized = True
 
     def _resize(self, shape: tuple[int, ...]) -> None:
         wrapped = self._shards or DistributedDataParallel._active_ddp_module is not None
@@ -162,14 +169,6 @@ def _with_gradient_of(source: Tensor, value: Tensor) -> Tensor:
         return value + (source - source.detach())
     standing_in: Tensor = _StandIn.apply(source, value)
     return standing_in
-
-
-@runs_for_real
-def _size_before_tracing(module: LearnableFakeQuantize, channels: int) -> None:
-    """Compiled code cannot reshape a parameter, so this must come before the compiler reads them."""
-    if module.scale.numel() == 1 and module.activation_post_process.min_val.numel() == 0:
-        module._resize((channels,))
-    module._sized = True
 
 
 def _whole(tensor: Any) -> Tensor:

@@ -268,8 +268,9 @@ class FakeQuantModule(ExactBuffers):
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
         places: dict[str, Any] = {name: (self, prefix + name) for name in (*FLAGS, *QPARAMS)}
+        owner: Any = self._range_owner()
         for path, module in self.named_modules(prefix=prefix[:-1]):
-            if module is self._range_owner():
+            if module is owner:
                 names = module._buffers.keys() & {*RANGE, "eps"}
                 places.update({name: (module, f"{path}.{name}" if path else name) for name in sorted(names)})
         prepare_to_load(places, self._step, state_dict, prefix)

@@ -13,17 +13,18 @@ from torch.utils._python_dispatch import _disable_current_modes
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def exporting() -> bool:
-    """Whether the ops are being recorded as a program that users keep."""
-    if torch.compiler.is_compiling():
-        return torch.compiler.is_exporting()
-    return torch._C._get_tracing_state() is not None
-
-
 def runs_for_real(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, which would take a second to import the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+@runs_for_real
+def exporting() -> bool:
+    """Whether ops are being recorded as a program that users keep. Traced, torch 2.11 would always say so."""
+    return torch.compiler.is_exporting() or (
+        not torch.compiler.is_compiling() and torch._C._get_tracing_state() is not None
+    )
 
 
 @dataclass
