@@ -91,6 +91,19 @@ def a_rank_that_saw_nothing_has_no_say(rank, folder):
     assert_same_on_both_ranks(model)
 
 
+def a_subclassed_observers_scale_is_refreshed_too(rank, folder):
+    class Subclass(qk.MinMaxObserver):
+        pass
+
+    model = nn.ModuleList(qk.FakeQuantize(Subclass) for _ in range(3))
+    for module in model:
+        module(batch(rank))
+    model[1:].apply(tq.disable_observer)
+    model[2].scale.fill_(0.5)
+    qk.sync_ranges(model)
+    assert [module.scale.item() for module in model] == pytest.approx([0.4, 0.4, 0.5])
+
+
 def only_the_given_group_is_merged(rank, folder):
     module, groups = qk.FakeQuantize(), [dist.new_group([each]) for each in range(2)]
     module(batch(rank))
@@ -177,6 +190,7 @@ CASES = [
     the_same_when_compiled,
     merging_after_the_observer_is_off_refreshes_all_but_scales_set_by_hand,
     a_rank_that_saw_nothing_has_no_say,
+    a_subclassed_observers_scale_is_refreshed_too,
     only_the_given_group_is_merged,
     what_cannot_be_merged_is_named,
     learned_scales_stay_alike_under_ddp,

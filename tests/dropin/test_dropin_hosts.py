@@ -255,3 +255,37 @@ def test_with_args():
     assert pickle.loads(pickle.dumps(base)) == copy.deepcopy(base) == base != constructor
     assert tq.qconfig_equals(qconfig(qk), qconfig(qk))
     assert tq.FakeQuantize(qk.MinMaxObserver.with_args(dtype=torch.qint8), -8, 7).quant_min == -8
+
+
+@pytest.mark.parametrize("way", ["accelerate", "checkpoint", "plain dict"])
+@pytest.mark.parametrize("rounded_before", [False, True])
+@pytest.mark.parametrize(
+    "settings", [{}, {**PER_CHANNEL, "observer": tq.MovingAveragePerChannelMinMaxObserver}]
+)
+def test_torchs_fused_module_arrives_calibrated_but_without_its_scale(settings, rounded_before, way):
+    fused, plain = tq.FusedMovingAvgObsFakeQuantize(**settings), tq.FakeQuantize(**settings)
+    x = torch.randn(40, 9)
+    for module in (fused, plain):
+        module.activation_post_process.averaging_constant = 1
+        if rounded_before:
+            module(x * 2)
+        module.disable_fake_quant()
+        module(x)
+        module.disable_observer()
+        module.enable_fake_quant(not rounded_before)
+    if way == "accelerate":
+        ours = qk.accelerate(fused)
+    else:
+        ours = qk.FusedMovingAvgObsFakeQuantize(**settings)
+        ours.load_state_dict(fused.state_dict() if way == "checkpoint" else dict(fused.state_dict()))
+    for module in (ours, plain):
+        module.enable_fake_quant()
+    assert_same_step(ours, plain, x)
+
+
+def test_our_fused_modules_checkpoint_keeps_a_scale_of_one():
+    saved, loaded = qk.FusedMovingAvgObsFakeQuantize(), qk.FusedMovingAvgObsFakeQuantize()
+    saved(torch.rand(9))
+    saved.scale.fill_(1)
+    loaded.load_state_dict(saved.state_dict())
+    assert_same_state(loaded, saved)

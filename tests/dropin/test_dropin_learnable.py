@@ -120,3 +120,34 @@ def test_with_fake_quant_off_the_gradients_are_zero(backend):
     module.disable_fake_quant()
     module(torch.randn(8) * 9).sum().backward()
     assert module.scale.grad == module.zero_point.grad == 0
+
+
+class OtherObserver(tq.MinMaxObserver):
+    """As a subclass, it runs its own code."""
+
+
+@pytest.mark.parametrize("observer", [qk.MinMaxObserver, OtherObserver])
+def test_steps_taken_while_it_observes_reach_neither_conversion_nor_learning(observer):
+    module, x = qk.LearnableFakeQuantize(observer), torch.tensor([0.0, 1.23, 25.5])
+    y = module(x)
+    module.scale.data -= 0.5  # an optimizer's step
+    module.zero_point.data += 3
+    for _ in ("observing", "learning"):
+        assert_same_bits(qk.fake_quant(x, *module.calculate_qparams(), 0, 255), y.detach())
+        module.disable_observer()
+
+
+@pytest.mark.parametrize("observer", [qk.MinMaxObserver, OtherObserver])
+def test_learning_can_start_from_a_scale_set_by_hand(observer):
+    module = qk.LearnableFakeQuantize(observer)
+    module.scale.data.fill_(0.25)
+    module.disable_observer()
+    assert module.scale == 0.25
+
+
+def test_a_symmetric_zero_point_stays_when_the_whole_model_is_unfrozen():
+    module = learning({**INT8, "qscheme": torch.per_tensor_symmetric}, torch.randn(8)).requires_grad_()
+    module(torch.full((8,), 99.0)).sum().backward()
+    torch.optim.SGD([module.zero_point], lr=100).step()
+    assert module.zero_point.abs() > 1
+    assert module.calculate_qparams()[1] == 0

@@ -197,6 +197,7 @@ def test_bad_input_changes_nothing(cls, x, message):
         ({"qscheme": torch.per_tensor_symmetric, "reduce_range": True}, "zero point 128, which is outside"),
         ({"averaging_constant": 1.5}, r"averaging_constant is 1.5"),
         ({"is_dynamic": True}, "averaging_constant of 1"),
+        ({"is_dynamic": True, "observer": qk.MinMaxObserver}, "needs a per-tensor moving average"),
         ({"eps": 0}, "eps is 0"),
         ({"observer": qk.MinMaxObserver()}, "observer is an instance"),
         ({"observer": tq.PlaceholderObserver}, "has no quant_min"),

@@ -12,6 +12,7 @@ from torch import nn
 from qk._dropin.fake_quantize import FakeQuantize, FixedQParamsFakeQuantize, FusedMovingAvgObsFakeQuantize
 from qk._dropin.hosts import host_name, is_host_instance
 from qk._dropin.settings import check_simulable
+from qk._dropin.unset import unset_qparams
 from qk._training import FakeQuantModule
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -69,3 +70,5 @@ def _convert(module: Any) -> None:
     # torch's modules follow .half(), and take whatever is assigned to them.
     module._buffers.update(scale=module.scale.float(), zero_point=module.zero_point.int())
     module.activation_post_process.float()
+    if module._min_max:
+        module._buffers.update(unset_qparams(module.state_dict(), "", module._step))

@@ -12,12 +12,14 @@ from torch import Tensor, nn
 from qk._dropin.constructor import WithArgs
 from qk._dropin.observers import (
     MovingAverageMinMaxObserver,
+    Observer,
     calculate_qparams,
     check_num_channels,
     device_in,
     is_min_max,
 )
 from qk._dropin.settings import PER_CHANNEL, SYMMETRIC, check_simulable, integer_range, is_custom, step_of
+from qk._dropin.unset import unset_qparams
 from qk._training import FakeQuantModule, State, Step
 from qk._training.ddp import keep_ranges_local
 from qk._training.module import may_fuse
@@ -37,6 +39,7 @@ class FakeQuantize(ABC, WithArgs, FakeQuantModule):
         observer_kwargs: For the observer, as are the other arguments.
     """
 
+    _version = 2  # the hosts' checkpoints have 1, and they do not read it
     _flag_dtype: ClassVar[torch.dtype] = torch.uint8
 
     activation_post_process: Any
@@ -134,17 +137,38 @@ class FakeQuantize(ABC, WithArgs, FakeQuantModule):
             return super()._observe(x, step, state)
         if is_on(self._real_flags, "observer_enabled") if exporting() else state.enabled:
             self.activation_post_process(x)
-            for name, value in zip(QPARAMS, self.activation_post_process.calculate_qparams(), strict=True):
-                self._store(name, value.detach())
+            self._take_observers_qparams()
         return self.scale, self.zero_point
 
     @torch.no_grad()
-    def _store(self, name: str, value: Tensor) -> None:
-        own = getattr(self, name)
-        if own.shape != value.shape:
-            with torch.inference_mode(False):
-                replace(self, name, own.detach().new_empty(value.shape))
-        getattr(self, name).copy_(value)
+    def _take_observers_qparams(self) -> None:
+        for name, value in zip(QPARAMS, self.activation_post_process.calculate_qparams(), strict=True):
+            own = getattr(self, name)
+            if own.shape != value.shape:
+                with torch.inference_mode(False):
+                    replace(self, name, own.detach().new_empty(value.shape))
+            getattr(self, name).copy_(value)
+
+    def _range_to_merge(self) -> nn.Module | None:
+        """A subclass of qk's observers runs as it is, but has a range that merges like theirs."""
+        observer = self.activation_post_process
+        return observer if isinstance(observer, Observer) else self._range_owner()
+
+    def _set_range(self, min_val: Tensor, max_val: Tensor) -> None:
+        if self._min_max:
+            return super()._set_range(min_val, max_val)
+        observer = self.activation_post_process
+        following = self.observer_enabled or torch.equal(self.scale, observer.calculate_qparams()[0])
+        observer._set_range(min_val, max_val)
+        if following and (min_val <= max_val).any():
+            self._take_observers_qparams()
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, local_metadata: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        if self._min_max and local_metadata.get("version", 1) < FakeQuantize._version:
+            state_dict.update(unset_qparams(state_dict, prefix, self._step))
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **kwargs)
 
 
 class FusedMovingAvgObsFakeQuantize(FakeQuantize):

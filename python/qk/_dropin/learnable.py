@@ -11,13 +11,11 @@ from torch.autograd import Function
 from torch.nn.parallel import DistributedDataParallel
 
 from qk._dropin.fake_quantize import FakeQuantize
-from qk._dropin.observers import MovingAverageMinMaxObserver
+from qk._dropin.observers import _EPS, MovingAverageMinMaxObserver
 from qk._dropin.settings import SYMMETRIC, symmetric_zero_point
 from qk._training import State, Step
 from qk._training.state import QPARAMS
 from qk._training.tracing import exporting, runs_for_real
-
-_EPS = torch.finfo(torch.float32).eps
 
 
 class LearnableFakeQuantize(FakeQuantize):
@@ -52,15 +50,22 @@ class LearnableFakeQuantize(FakeQuantize):
 
     @torch.no_grad()
     def enable_observer(self, enabled: bool = True) -> None:
-        if not enabled and self._min_max and self.activation_post_process.min_val.numel():
-            # Learning starts from the range itself, whatever the optimizer has done since the last batch.
+        # Learning starts from the range itself, whatever the optimizer has done since the last batch.
+        observer = self.activation_post_process
+        if not enabled and self._min_max and observer.min_val.numel():
             self._refresh_qparams(self.observer_enabled != 0)
+        elif not enabled and not self._min_max and self.observer_enabled and _has_observed(observer):
+            for name, value in zip(QPARAMS, observer.calculate_qparams(), strict=True):
+                self._write_where(torch.ones_like(value, dtype=torch.bool), name, value)
         super().enable_observer(enabled)
 
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
         """The scale and zero point that the forward pass rounds with, which conversion uses."""
-        scale, zero_point = self._usable(*(_whole(getattr(self, name)) for name in QPARAMS))
-        return scale, zero_point.round().long()
+        if not self.observer_enabled:
+            return self._frozen_qparams()
+        # The optimizer has moved the parameters since the last batch, but no call would round with that.
+        scale, zero_point = super().calculate_qparams()
+        return scale, zero_point.long()
 
     def __setattr__(self, name: str, value: Any) -> None:
         # FSDP swaps each parameter between its shard and a whole copy that it later throws away.
@@ -76,7 +81,10 @@ class LearnableFakeQuantize(FakeQuantize):
         """An optimizer's step may leave the scale negative, or the zero point out of range."""
         if eps is None:
             eps = getattr(self.activation_post_process, "eps", _EPS)
-        return scale.detach().float().clamp(min=eps), zero_point.detach().float().clamp(*self._step[:2])
+        step = self._step
+        # `model.requires_grad_()` hands even a symmetric zero point to the optimizer.
+        bounds = step[:2] if step.symmetric_zero_point is None else (step.symmetric_zero_point,) * 2
+        return scale.detach().float().clamp(min=eps), zero_point.detach().float().clamp(*bounds)
 
     def _observe(self, x: Tensor, step: Step, state: State) -> tuple[Tensor, Tensor]:
         scale, zero_point = state.scale, state.zero_point
@@ -105,7 +113,8 @@ class LearnableFakeQuantize(FakeQuantize):
         return super()._fake_quant(x, step, scale, zero_point, enabled)
 
     def _frozen_qparams(self) -> tuple[Tensor, Tensor]:
-        return self.calculate_qparams()
+        scale, zero_point = self._usable(*(_whole(getattr(self, name)) for name in QPARAMS))
+        return scale, zero_point.round().long()
 
     def _state_for(self, x: Tensor, step: Step) -> State | None:
         if torch.compiler.is_dynamo_compiling() and self._min_max and not self._sized and x.numel():
@@ -169,6 +178,11 @@ def _with_gradient_of(source: Tensor, value: Tensor) -> Tensor:
         return value + (source - source.detach())
     standing_in: Tensor = _StandIn.apply(source, value)
     return standing_in
+
+
+def _has_observed(observer: Any) -> bool:
+    """One that keeps no range is taken to have."""
+    return not hasattr(observer, "min_val") or bool(observer.min_val.isfinite().any())
 
 
 def _whole(tensor: Any) -> Tensor:

@@ -82,8 +82,8 @@ class Observer(WithArgs, ExactBuffers):
                 f"a symmetric {dtype} has the zero point {symmetric_zero_point(self)}, which is outside the "
                 f"range [{self.quant_min}, {self.quant_max}]"
             )
-        if is_dynamic and (qscheme in PER_CHANNEL or getattr(self, "averaging_constant", 1) != 1):
-            raise ValueError("is_dynamic needs a per-tensor qscheme, and an averaging_constant of 1")
+        if is_dynamic and (qscheme in PER_CHANNEL or getattr(self, "averaging_constant", None) != 1):
+            raise ValueError("is_dynamic needs a per-tensor moving average, with an averaging_constant of 1")
         if not torch.finfo(torch.float32).tiny <= eps < math.inf:
             raise ValueError(f"eps is {eps}, but must be positive, and normal in float32")
 
@@ -122,7 +122,7 @@ class Observer(WithArgs, ExactBuffers):
     def extra_repr(self) -> str:
         return f"min_val={self.min_val}, max_val={self.max_val}"
 
-    def _range_owner(self) -> nn.Module:
+    def _range_to_merge(self) -> nn.Module:
         return self
 
     def _local_buffers(self) -> list[Tensor]:

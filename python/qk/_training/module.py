@@ -153,6 +153,9 @@ class FakeQuantModule(ExactBuffers):
 
     # Merging ranges.
 
+    def _range_to_merge(self) -> nn.Module | None:
+        return self._range_owner()
+
     def _set_range(self, min_val: Tensor, max_val: Tensor) -> None:
         owner: Any = self._range_owner()
         following = self._follows_range()

@@ -21,7 +21,7 @@ def sync_ranges(model: nn.Module, group: dist.ProcessGroup | None = None) -> Non
     keepers = _range_keepers(model)
     if not keepers:
         return
-    owners = [keeper._range_owner() for keeper in keepers]
+    owners = [keeper._range_to_merge() for keeper in keepers]
     device = owners[0].min_val.device
     # Negated, a minimum merges by MAX too. An unobserved group is then -inf at both ends, and has no say.
     ends = torch.cat([torch.stack([-o.min_val, o.max_val]).view(2, -1).to(device) for o in owners], dim=1)
@@ -40,7 +40,7 @@ def _range_keepers(model: nn.Module) -> list[Any]:
     for name, module in model.named_modules():
         if module in covered:
             continue
-        owner = module._range_owner() if hasattr(module, "_range_owner") else None
+        owner = module._range_to_merge() if hasattr(module, "_range_to_merge") else None
         if owner is not None:
             covered.update(module.modules())
             if owner.min_val.numel():
