@@ -94,7 +94,7 @@ def test_table_and_plot():
 
 def test_plot_says_what_to_install(cnn, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
-    with pytest.raises(ImportError, match=r"needs matplotlib: pip install 'qk-kernels\[plot\]'"):
+    with pytest.raises(ImportError, match="needs matplotlib: pip install matplotlib"):
         cnn[0].compare(cnn[2][:1]).plot()
 
 

@@ -136,6 +136,7 @@ INTEGER_NETWORKS = {
     ),
     "moves": (lambda: Apply(moves, conv(), conv()), IMAGE),
     "layer used twice": (lambda: Apply(lambda x, layer: layer(layer(x).relu()), conv(3, 3)), IMAGE),
+    "numel": (lambda: Apply(lambda x, c: (y := c(x)).relu().reshape(y.numel() // 4, 4), conv()), IMAGE),
     "means": (lambda: Apply(lambda x, c: F.adaptive_avg_pool2d(c(x), 4).mean(1), conv(3, 5)), IMAGE),
 }
 
@@ -185,8 +186,9 @@ def written_through_a_view(x, first, second):
         (nn.Sequential(conv(), nn.ReLU(), nn.BatchNorm2d(4), nn.AdaptiveAvgPool2d(5)), ["2", "3"]),
         (Apply(lambda x, a, b: torch.add(a(x), b(x), alpha=2) * 3, conv(), conv()), ["add", "mul"]),
         (Apply(written_through_a_view, conv(), conv(4, 4)), ["mul"]),
+        (Apply(lambda x, c: c(x).max(1).values.sort().values, conv()), ["max", "sort"]),
     ],
-    ids=["activations", "transposed", "norm", "arithmetic", "in place"],
+    ids=["activations", "transposed", "norm", "arithmetic", "in place", "several results"],
 )
 def test_other_ops_run_in_float_and_are_reported(images, model, float_ops):
     assert_faithful(*calibrated(model, config()), images, float_ops, share=0.05)
@@ -212,6 +214,46 @@ def test_other_specs_keep_integer_weights_and_the_fake_quant_bits(activations, w
     float_ops = quantizer.compare(x).float_ops
     assert {"0", "2"} <= set(float_ops)
     assert any(reason in text for text in float_ops.values())
+
+
+def test_a_float_layer_keeps_the_bias_that_training_rounded(images):
+    settings = config(weights=per_channel("int4"), quantize_bias=True)
+    quantizer, prepared = calibrated(nn.ConvTranspose2d(3, 4, 2, 2), settings)
+    assert_same_bits(quantizer.finalize()(images), prepared(images))
+
+
+def test_a_dropout_that_stays_on_runs_in_float(images):
+    quantizer, _ = calibrated(Apply(lambda x, c: F.dropout(c(x), 0.5), conv()))
+    assert list(quantizer.compare(images).float_ops) == ["dropout"]
+    assert 0.4 < (quantizer.finalize()(images) == 0).double().mean() < 0.6
+
+
+def under_autocast(x, first, transposed, second, left_float):
+    with torch.autocast("cpu", torch.bfloat16):
+        return left_float(second(transposed(first(x).relu()))).float()
+
+
+def test_layers_inside_an_autocast_block_become_integers(images):
+    model = Apply(under_autocast, conv(), nn.ConvTranspose2d(4, 4, 1), conv(4, 4), conv(4, 4))
+    quantizer, prepared = calibrated(model, config(module_name_configs={"layers.3": None}))
+    integer = pickle.loads(pickle.dumps(quantizer.finalize()))
+    layers = [name for name, module in integer.named_modules() if isinstance(module, IntegerLayer)]
+    assert layers == ["layers.0", "layers.2"]
+    assert list(quantizer.compare(images).float_ops) == ["layers.1", "layers.3", "to"]
+    actual, expected = integer(images), prepared(images)
+    assert_same_bits(actual, actual.bfloat16().float())
+    assert (actual - expected).abs().mean() < 0.02 * expected.abs().mean()
+
+
+def test_floats_have_the_dtype_that_they_have_in_the_prepared_model(images):
+    mixed, _ = calibrated(Apply(lambda x, a, b: b(a(x).double()), conv(), conv(4, 4).double()))
+    assert mixed.finalize()(images).dtype == torch.float64
+
+    with torch.autocast("cpu", torch.bfloat16):
+        quantizer, prepared = calibrated(nn.Sequential(conv(), nn.GELU()))
+    assert quantizer.finalize()(images).dtype == torch.float32
+    prepared.double()
+    assert quantizer.finalize()(images.double()).dtype == torch.float64
 
 
 class RoundDown(FakeQuantizeImplBase):
@@ -254,15 +296,30 @@ def test_state_dict_carries_everything(residual, images):
     assert torch.equal(fresh.stem.multiplier, saved.stem.multiplier)
 
 
-def test_loading_follows_the_saved_bounds_and_refuses_another_dtype():
+def test_loading_follows_the_saved_bounds():
     def finalized(dtype):
         return calibrated(nn.Linear(4, 4), config(spec(dtype)), shape=(4,))[0].finalize()
 
     narrow, wide, x = finalized("int4"), finalized("int8"), torch.randn(9, 4) * 9
     wide.load_state_dict(narrow.state_dict())
     assert_same_bits(wide(x), narrow(x))
-    with pytest.raises(RuntimeError, match=r"_grid was saved as torch\.uint8, but is torch\.int8"):
-        wide.load_state_dict(finalized("uint8").state_dict())
+
+
+@pytest.mark.parametrize(
+    ("key", "change", "message"),
+    [
+        ("head.output_grid.bounds", torch.Tensor.byte, r"torch\.uint8 \[2\], but is torch\.int8"),
+        ("head.weight", torch.Tensor.float, r"torch\.float32 \[10, 8\], but is torch\.int8"),
+        ("head.weight_grid.scale", torch.Tensor.max, r"torch\.float32 \[\], but is torch\.float32 \[10\]"),
+    ],
+)
+def test_a_refused_state_changes_nothing(residual, key, change, message):
+    integer = residual[0].finalize()
+    before = snapshot(integer)
+    state = {name: value + 1 for name, value in integer.state_dict().items()}
+    with pytest.raises(RuntimeError, match=f"{key} was saved as {message}"):
+        integer.load_state_dict(state | {key: change(state[key])})
+    assert_unchanged(integer, before)
 
 
 def test_copies_and_settings_that_change_no_bit(residual, images):

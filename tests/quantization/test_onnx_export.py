@@ -42,6 +42,7 @@ class Runtime:
         options.intra_op_num_threads, options.log_severity_level = 1, 3
         options.optimized_model_filepath = str(optimized)
         options.add_session_config_entry("session.x64quantprecision", "1")
+        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
         options.add_session_config_entry("session.disable_quant_qdq", str(int(not fuse)))
         self.session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
         self.kernels = Counter(node.op_type for node in onnx.load(optimized).graph.node)
@@ -72,6 +73,7 @@ def test_a_cnn_fuses_and_matches_bit_for_bit_at_any_batch_size(tmp_path):
 
     assert {node.domain for node in runtime.file.graph.node} == {""}
     assert runtime.session.get_inputs()[0].shape == ["batch", *IMAGE]
+    assert [output.name for output in runtime.session.get_outputs()] == ["output"]
     assert b"integer_cases" not in (tmp_path / "model.onnx").read_bytes()
     runtime.assert_fused(QLinearConv=2, QGemm=2, QuantizeLinear=1, DequantizeLinear=1)
     for batch in (1, 1000):
@@ -98,6 +100,7 @@ def test_add_matches_on_every_pair_of_values(tmp_path):
     prepared = quantizer.prepare((a, b))
     runtime = Runtime(quantizer, tmp_path)
     runtime.assert_fused(QLinearAdd=3)
+    assert [output.name for output in runtime.session.get_outputs()] == ["output_0", "output_1", "output_2"]
     runtime.assert_exact(a, b)
     assert not torch.equal(runtime(a, b)[0], prepared(a, b)[0])  # which dequantizes, adds and quantizes
 
@@ -188,6 +191,22 @@ def test_a_layer_left_float_stays_float(tmp_path):
     assert (runtime.kernels["QLinearConv"], runtime.kernels["Conv"]) == (2, 1)
 
 
+@pytest.mark.integration
+def test_a_transposed_convolution_keeps_its_float_bias(tmp_path):
+    model = nn.Sequential(nn.ConvTranspose2d(3, 4, 2, 2))
+    runtime = Runtime(calibrated(model, config(weights=per_channel("int4")))[0], tmp_path)
+    x = torch.randn(20, *IMAGE)
+    assert (runtime(x)[0] != runtime.integer(x)).double().mean() < 0.001
+
+
+@pytest.mark.integration
+def test_a_weight_only_layer_multiplies_floats_under_the_documented_setting(tmp_path):
+    runtime = Runtime(calibrated(nn.Linear(64, 8), config(None), (5, 64))[0], tmp_path)
+    x = torch.randn(3, 5, 64)
+    assert runtime.kernels["MatMulNBits"] == 1
+    torch.testing.assert_close(runtime(x)[0], runtime.integer(x))
+
+
 @pytest.fixture
 def small():
     return calibrated(nn.Linear(4, 4), shape=(4,))
@@ -219,6 +238,6 @@ def test_refusals_write_nothing(tmp_path, small, monkeypatch):
         dynamic.export_onnx(tmp_path / "model.onnx")
 
     monkeypatch.setitem(sys.modules, "onnxscript", None)
-    with pytest.raises(ImportError, match=r"needs onnxscript: pip install 'qk-kernels\[onnx\]'"):
+    with pytest.raises(ImportError, match="needs onnxscript: pip install onnxscript"):
         small[0].export_onnx(tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())

@@ -11,8 +11,10 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from qk.quantization._graph.module import ANCHOR, GraphModel, PreparedGraph, attach, fetch
+from qk.quantization._graph.module import ANCHOR, PreparedGraph, attach, fetch
+from qk.quantization._integer import autocast
 from qk.quantization._integer.layers import FloatLayer, IntegerLayer
+from qk.quantization._integer.model import IntegerModel
 from qk.quantization._integer.probes import Finalized, Probe
 
 
@@ -44,11 +46,6 @@ class Assembly:
             lambda node: node.op not in ("call_module", "get_attr") and node.is_impure()
         )
         members = self._name_members()
-        model = GraphModel(self._prepared.convention, self.graph)
-        for path, member in members.items():
-            attach(model, path, member)
-        setattr(model, ANCHOR, fetch(self._prepared, ANCHOR).clone())
-
         probes, float_ops = [], dict[str, str]()
         for node in self.graph.nodes:
             if node in self.probes:
@@ -56,6 +53,12 @@ class Assembly:
             if node in self.float_ops:
                 name, reason = self.float_ops[node]
                 float_ops[_unused(node.target if node in self._modules else name, float_ops)] = reason
+
+        autocast.rewrap(self.graph, [node for node in self.graph.nodes if node in self.float_ops])
+        model = IntegerModel(self._prepared.convention, self.graph)
+        for path, member in members.items():
+            attach(model, path, member)
+        setattr(model, ANCHOR, fetch(self._prepared, ANCHOR).clone())
         return Finalized(model.eval().requires_grad_(False), probes, float_ops)
 
     def _name_members(self) -> dict[str, nn.Module | Tensor]:

@@ -25,7 +25,7 @@ def write(
 ) -> None:
     """It uses the model up."""
     for package in ("onnx", "onnxscript"):
-        require(package, "export_onnx", "onnx")
+        require(package, "export_onnx")
     from qk.quantization._integer import onnx_passes
 
     for module in model.modules():

@@ -6,9 +6,9 @@ import importlib
 from typing import Any
 
 
-def require(module: str, feature: str, extra: str) -> Any:
+def require(module: str, feature: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
         package = module.partition(".")[0]
-        raise ImportError(f"{feature} needs {package}: pip install 'qk-kernels[{extra}]'") from error
+        raise ImportError(f"{feature} needs {package}: pip install {package}") from error

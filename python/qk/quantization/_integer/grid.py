@@ -89,11 +89,5 @@ class Grid(ExactBuffers):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
-        saved = state_dict.get(prefix + "bounds", self.bounds)
-        if saved.dtype != self.dtype:
-            raise RuntimeError(
-                f"{prefix[:-1]} was saved as {saved.dtype}, but is {self.dtype} in this model: finalize it "
-                "from the config that the state was saved under"
-            )
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         self.quant_min, self.quant_max = self.bounds.tolist()

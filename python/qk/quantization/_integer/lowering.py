@@ -7,14 +7,17 @@ quantizer, perhaps through a clamp. It then takes the place of all three. Any ot
 from __future__ import annotations
 
 import operator
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
 
+from qk.quantization._bias import rounded_bias
 from qk.quantization._graph import ops
 from qk.quantization._graph.layer import Layer
 from qk.quantization._graph.module import PreparedGraph, fetch
+from qk.quantization._integer import autocast
 from qk.quantization._integer.assembly import Assembly
 from qk.quantization._integer.elementwise import Add, Constant, Dequantize, Quantize, Requantize, Table
 from qk.quantization._integer.endings import Ending, Endings
@@ -47,14 +50,27 @@ class _Integers(NamedTuple):
     grid: Grid
 
 
+def _current_dtypes(prepared: PreparedGraph, graph: fx.Graph) -> dict[torch.dtype, torch.dtype]:
+    """By the dtype at capture. prepare() may have run under autocast, and the model been converted since."""
+    main = next((p.dtype for p in prepared.parameters() if p.is_floating_point()), torch.float32)
+    floats = [node for node in graph.nodes if ops.is_float(node)]
+    in_blocks = {node.meta["dtype"]: node.meta["dtype"] for node in floats if autocast.BLOCKS in node.meta}
+    held = {
+        node.meta["dtype"]: fetch(prepared, node.target).dtype
+        for node in reversed(floats)
+        if node.op == "get_attr"
+    }
+    return defaultdict(lambda: main, in_blocks | held)
+
+
 class Lowering:
     """`prepared` is a frozen copy."""
 
     def __init__(self, prepared: PreparedGraph, target: str) -> None:
         self.prepared, self.target = prepared, target
-        self.source = prepared.inference_graph()
+        self.source = autocast.unwrap(prepared.inference_graph())
         self.out, self.endings = Assembly(prepared), Endings(prepared, target)
-        self.dtype = next((p.dtype for p in prepared.parameters() if p.is_floating_point()), torch.float32)
+        self.dtypes = _current_dtypes(prepared, self.source)
 
         # What stands for each node of the source. Integers are dequantized when a float op first reads them.
         self.integers: dict[fx.Node, _Integers] = {}
@@ -76,7 +92,7 @@ class Lowering:
             self._layer(node, module)
         elif isinstance(module, FakeQuantizeImplBase):
             self._quantizer(node, module)
-        elif name == "sym_size":
+        elif name in ("sym_size", "sym_numel"):
             self.floats[node] = self.out.graph.node_copy(node, self._as_any)
         elif not (self._move(node, name) or self._arithmetic(node, name)):
             self._copy(node, name)
@@ -96,7 +112,10 @@ class Lowering:
         else:
             self._integer_layer(node, op, weight, bias, grid)
             return
+        if bias is not None and isinstance(of_input := node.args[5], fx.Node):  # under quantize_bias
+            bias = rounded_bias(bias, fetch(self.prepared, of_input.target), quantizer)
         result = self.out.call(op.name, FloatLayer(op, weight, bias, grid), self._as_float(source))
+        result.meta = node.meta
         self.floats[node], self.out.float_ops[result] = result, (op.name, reason)
         self._probe(result, node, f"{op.kind} in float")
 
@@ -109,13 +128,13 @@ class Lowering:
         result = self.out.call(op.name, layer, x.node)
         if ending is None:
             self._probe(result, node, op.kind)
-            self.floats[node] = self._dequantize(result, layer.accumulator_grid())
+            self.floats[node] = self._dequantize(node, result, layer.accumulator_grid())
         else:
             self._end(result, ending, op.kind)
 
     def _quantizer(self, node: fx.Node, quantizer: FakeQuantizeImplBase) -> None:
         """One that no op before it has absorbed."""
-        name, (source,) = node.meta["quantizer"].replace(".", "_"), node.all_input_nodes
+        name, (source,) = quantizer.name.replace(".", "_"), node.all_input_nodes
         relu = bool(quantizer.relu or node.kwargs.get("relu"))
         if source.op == "get_attr" and not relu and not source.meta.get("mutated"):
             self._parameter(node, source, quantizer)
@@ -135,14 +154,14 @@ class Lowering:
                 grid = activation_grid(quantizer, len(node.meta["shape"]))
                 value = self.out.graph.call_function(torch.ops.aten.relu.default, (value,)) if relu else value
                 result = self.out.call(name, Quantize(grid), value)
-                self.floats[node] = self._dequantize(result, grid)
+                self.floats[node] = self._dequantize(node, result, grid)
             self.out.float_ops[result] = name, str(why_not_per_tensor(quantizer))
             self._probe(result, node, "fake-quant" + " + relu" * relu)
 
     def _parameter(self, node: fx.Node, source: fx.Node, quantizer: FakeQuantizeImplBase) -> None:
         name, values = str(source.target), fetch(self.prepared, source.target)
         if (grid := weight_grid(name, quantizer, values)) is None:
-            self.floats[node] = self.out.call(node.meta["quantizer"], quantizer, self._as_float(source))
+            self.floats[node] = self.out.call(quantizer.name, quantizer, self._as_float(source))
             self.out.float_ops[self.floats[node]] = name, "a plug-in does its rounding"
         elif grid.per_tensor:
             grid = grid if quantizer.is_dynamic else self.endings.grids.setdefault(quantizer, grid)
@@ -213,7 +232,7 @@ class Lowering:
     def _copy(self, node: fx.Node, name: str) -> None:
         result = self.floats[node] = self.out.graph.node_copy(node, self._as_float)
         computes = node.op == "call_module" or (name and name not in SHAPING)
-        if computes and ops.is_float(node) and node.all_input_nodes:
+        if computes and any(map(ops.is_float, node.all_input_nodes)):
             if name in ops.WEIGHTED:
                 reason = "its weight is not quantized"
             elif name in ops.CONCATENATING:
@@ -244,12 +263,12 @@ class Lowering:
         calls = sorted(self.source.find_nodes(op="call_module", target=reference.target))
         self.out.probes[result] = Probe("", op, str(reference.target), "", calls.index(reference))
 
-    def _dequantize(self, integers: fx.Node, grid: Grid) -> fx.Node:
-        return self.out.call("dequantize", Dequantize(grid, self.dtype), integers)
+    def _dequantize(self, node: fx.Node, integers: fx.Node, grid: Grid) -> fx.Node:
+        return self.out.call("dequantize", Dequantize(grid, self.dtypes[node.meta["dtype"]]), integers)
 
     def _as_float(self, node: fx.Node) -> fx.Node:
         if node not in self.floats:
-            self.floats[node] = self._dequantize(*self.integers[node])
+            self.floats[node] = self._dequantize(node, *self.integers[node])
         return self.floats[node]
 
     def _as_any(self, node: fx.Node) -> fx.Node:

@@ -11,16 +11,18 @@ from onnx_ir.passes import common
 def adapt(model: Any) -> None:
     graph, claimed = model.graph, set[Any]()
     for layer in [node for node in graph if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul")]:
-        if layer.inputs[1].is_initializer():
+        if layer.inputs[1].is_initializer() or layer.op_type == "ConvTranspose":
             _keep_float(layer)
-        else:
-            _unshare_weight(layer, claimed)
+        _unshare_weight(layer, claimed)
+    for index, output in enumerate(graph.outputs):  # the exporter names them after its own nodes
+        output.name = "output" if len(graph.outputs) == 1 else f"output_{index}"
     common.RemoveUnusedNodesPass()(model)
+    common.NameFixPass()(model)
     common.ClearMetadataAndDocStringPass()(model)  # the exporter notes the source's path at each node
 
 
 def _keep_float(layer: Any) -> None:
-    """onnxruntime quantizes a float layer that lies between quantizers. A Clip with no bounds hides it."""
+    """onnxruntime rounds a float weight or bias between quantizers. A Clip with no bounds hides the layer."""
     _feed(layer, 0, ir.node("Clip", layer.inputs[:1]))
 
 

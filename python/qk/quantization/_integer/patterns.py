@@ -13,7 +13,8 @@ from qk.quantization._integer.pooling import Window
 TABLES = frozenset({"sigmoid", "tanh"})
 
 # Both kinds keep values on their grid. Shaping ops take integers as they are, in torch and in ONNX.
-_KEEPING = ops.REARRANGING | ops.SELECTING
+# A dropout that is still in the graph is one that stays on in eval mode, and it scales what it keeps.
+_KEEPING = (ops.REARRANGING | ops.SELECTING) - ops.DROPOUTS
 SELECTIONS = ops.MAX_POOLS | {
     name for name in _KEEPING if name in ("pad", "amax", "amin") or "shuffle" in name or "upsample" in name
 }
@@ -34,7 +35,7 @@ def is_written(node: fx.Node) -> bool:
 
 def sole_user(node: fx.Node) -> fx.Node | None:
     """The one node that reads its values."""
-    users = [user for user in node.users if ops.name_of(user) != "sym_size"]
+    users = ops.readers_of(node)
     return users[0] if len(users) == 1 and not is_written(node) else None
 
 

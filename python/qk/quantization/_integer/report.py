@@ -60,7 +60,7 @@ class Comparison:
 
     def plot(self) -> Figure:
         """Draws the table as bars, one row for each layer. Save the figure with its `savefig`."""
-        pyplot = require("matplotlib.pyplot", "plot()", "plot")
+        pyplot = require("matplotlib.pyplot", "plot()")
         panels = {
             "differing (%)": (100, ["differing", "own_differing"]),
             "largest difference (steps)": (1, ["max_steps", "own_max_steps"]),
