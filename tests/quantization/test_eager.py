@@ -424,3 +424,12 @@ def test_a_late_failure_leaves_the_model_untouched(failure):
         prepare(model, module_name_configs={"2": bad}, quantize_bias=True)
     assert_same(model.state_dict(), before)
     assert repr(model) == text and not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_weight_stays_quantized_behind_a_cast_that_the_example_did_not_need(compiled):
+    model = Function(lambda self, x: F.linear(x, self.weight.to(x.dtype)), weight=torch.randn(4, 8))
+    _, prepared = prepare(model, config=ModuleQuantizerConfig.presets.w8())
+    run = torch.compile(prepared, backend="aot_eager", fullgraph=True) if compiled else prepared
+    for x in (batch(1).bfloat16(), batch(1)):
+        assert torch.equal(run(x), F.linear(x, rounded(model.weight, axis=0).to(x.dtype)))

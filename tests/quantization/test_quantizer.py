@@ -260,3 +260,27 @@ def test_the_summary_has_each_quantizer_and_each_float_layer(mode):
     assert "per_channel(axis=0)" in rows["0.weight"]
     assert "1" in rows and "None" in rows["2"]
     assert repr(quantizer.summary()) == str(quantizer.summary())
+
+
+class Adapted(nn.Linear):
+    """Like a layer that merges an adapter for eval mode."""
+
+    merged = False
+
+    def train(self, mode=True):
+        self.merged, self.bias.requires_grad = not mode, mode
+        return super().train(mode)
+
+
+@both_modes
+def test_what_an_override_of_train_did_is_undone_with_the_mode(mode):
+    model = Adapted(8, 4)
+    quantizer, _ = prepare(model, mode)
+    assert not model.merged and model.bias.requires_grad
+    with quantizer.calibration_mode():
+        assert not model.bias.requires_grad
+    assert not model.merged and model.bias.requires_grad
+
+    frozen = Adapted(8, 4).requires_grad_(False)
+    prepare(frozen, mode)
+    assert not frozen.bias.requires_grad

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from enum import Enum
 from typing import Any, TypeVar
@@ -20,6 +20,10 @@ def suggestion(name: object, known: Iterable[str]) -> str:
     if len(choices) > _MOST_TO_LIST:
         choices[_MOST_TO_LIST:] = ["..."]
     return f"; the choices are {', '.join(choices)}" if choices else ""
+
+
+def first_few(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def look_up(what: str, name: object, table: Mapping[str, _T]) -> _T:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 import qk
 from qk.quantization import _eager, _graph, _integer
+from qk.quantization._doubts import doubts
 from qk.quantization._placement import Placement, is_within
 from qk.quantization._progress import Context, Flags, Progress, has_progress, set_flags
 from qk.quantization._running import copy_of, in_mode, run_example
@@ -71,7 +72,8 @@ class Quantizer:
         with torch.inference_mode(False):  # or the new state could never be updated
             self._example, self._dynamic_shapes = copy_of(inputs), dynamic_shapes
             placement = self._place()
-            self._warn_of_idle_settings(placement)
+            for doubt in doubts(self._model, self._config, placement):
+                warnings.warn(doubt, stacklevel=2)
             placement.install()
             self._progress = Progress(placement)
         return placement.model
@@ -88,19 +90,6 @@ class Quantizer:
             set_flags(site, Flags(observer=True, fake_quant=False))
         run_example(placement.model, self._example)
         return placement
-
-    def _warn_of_idle_settings(self, placement: Placement) -> None:
-        if not placement.sites:
-            warnings.warn("nothing in the model was quantized; summary() gives the reasons", stacklevel=3)
-        biases = [f"{name} ({why})" for name, why in placement.left_float.items() if name.endswith("bias")]
-        if self._config.quantize_bias and biases:
-            more = ", and more in summary()" if len(biases) > 3 else ""
-            warnings.warn(f"quantize_bias cannot apply to {', '.join(biases[:3])}{more}", stacklevel=3)
-        freezes = any(
-            site.schedule and site.schedule.freeze_batch_norm is not None for site in placement.sites
-        )
-        if freezes and not placement.norms:
-            warnings.warn("freeze_batch_norm has no effect, since no batch norm is folded", stacklevel=3)
 
     @contextmanager
     def training_mode(self, model: nn.Module | None = None) -> Iterator[None]:

@@ -14,12 +14,14 @@ from torch.utils._pytree import tree_map_only
 @contextmanager
 def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
     """Afterwards each module is in the mode that it had, which `model.train(before)` would not ensure."""
-    before = [(module, module.training) for module in model.modules()]
+    before = {module: module.training for module in model.modules()}
     try:
         model.train(training)
         yield
     finally:
-        for module, was_training in before:
+        if model.training != before[model]:
+            model.train(before[model])  # an override may have more to undo, such as a merged adapter
+        for module, was_training in before.items():
             module.training = was_training
 
 
@@ -31,5 +33,11 @@ def copy_of(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def run_example(model: nn.Module, inputs: tuple[Any, ...]) -> None:
     """In eval mode, and on copies, since a forward may write to its arguments."""
-    with in_mode(model, training=False), torch.no_grad():
-        model(*copy_of(inputs))
+    trainable = {parameter: parameter.requires_grad for parameter in model.parameters()}
+    try:
+        with in_mode(model, training=False), torch.no_grad():
+            model(*copy_of(inputs))
+    finally:
+        for parameter, requires_grad in trainable.items():  # an override of train() may set it
+            if parameter.requires_grad != requires_grad:
+                parameter.requires_grad = requires_grad

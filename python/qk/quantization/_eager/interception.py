@@ -7,28 +7,42 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 
+class Visit:
+    """What a handler remembers during one call of its module's forward."""
+
+    def __init__(self) -> None:
+        self.counts: dict[str, int] = {}  # of each op, by its place in the code
+        self.casts: list[tuple[Tensor, Tensor]] = []  # a weight in another dtype or place, and the weight
+
+    def uncast(self, x: Tensor) -> Tensor:
+        for cast, weight in self.casts:
+            if cast is x:
+                return weight
+        return x
+
+
 class Handler(Protocol):
     def handle(
-        self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], counts: dict[str, int]
+        self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], visit: Visit
     ) -> Any:
-        """Runs the function. `counts` is the handler's to use, and lasts for one call of the forward."""
+        """Runs the function."""
 
 
 class _Interceptor(TorchFunctionMode):
     def __init__(self, handler: Handler) -> None:
         super().__init__()
-        self.visit: tuple[Handler, dict[str, int]] = (handler, {})
+        self.current = handler, Visit()
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        handler, counts = self.visit
-        return handler.handle(func, args, kwargs or {}, counts)
+        handler, visit = self.current
+        return handler.handle(func, args, kwargs or {}, visit)
 
 
 # The compiler may inline it in the model's code. After a graph break it would compile it alone, where it
@@ -71,11 +85,11 @@ class InterceptedForward:
         # Nested modules share one mode, so that an op costs the same at any depth.
         for mode in _get_current_function_mode_stack():
             if isinstance(mode, _Interceptor):
-                outer, mode.visit = mode.visit, (self.handler, {})
+                outer, mode.current = mode.current, (self.handler, Visit())
                 try:
                     return self._forward(args, kwargs)
                 finally:
-                    mode.visit = outer
+                    mode.current = outer
         with _Interceptor(self.handler):
             return self._forward(args, kwargs)
 

@@ -100,6 +100,9 @@ OPS |= {
 OPS |= {f"__i{name}__": replace(OPS[f"__{name}__"], target=0) for name in ("add", "sub", "mul", "truediv")}
 OPS |= {f"{name}_": replace(OPS[name], target=2) for name in ("addmm", "baddbmm")}
 
+# They return an argument that needs no change, so the example may not show that a weight goes through one.
+CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda", "contiguous")
+
 # Products that a reader of the summary would otherwise take to be quantized.
 FLOAT_PRODUCTS = ("scaled_dot_product_attention", "einsum", "tensordot", "dot", "outer", "addcmul", "addbmm")
 

@@ -44,9 +44,7 @@ class Planner:
         # For each parameter's name, what each use of it goes through. None is a use in float.
         self.uses: dict[Holder, list[Weight | None]] = defaultdict(list)
         self._quantize_bias = config.quantize_bias
-        self._weight_quantizers: dict[int, list[FakeQuantizeImplBase]] = defaultdict(
-            list
-        )  # by the tensor's id
+        self._weight_quantizers: dict[int, list[FakeQuantizeImplBase]] = defaultdict(list)  # by tensor id
         self._weights: dict[tuple[Holder, FakeQuantizeImplBase], Weight] = {}
         self._labels: dict[Call, str] = {}
         self._names: Counter[str] = Counter()

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from qk.quantization._bias import rounded_bias
 from qk.quantization._eager.caller import CHECKPOINTED, calling_line
-from qk.quantization._eager.ops import OPS, Op
+from qk.quantization._eager.interception import Visit
+from qk.quantization._eager.ops import CASTS, OPS, Op
 from qk.quantization.spec import FakeQuantizeImplBase
 
 
@@ -42,13 +43,14 @@ class Call:
     weights: dict[int, tuple[Weight, bool]] = field(default_factory=dict)  # and whether it comes transposed
     inputs: dict[int, FakeQuantizeImplBase] = field(default_factory=dict)
     output: FakeQuantizeImplBase | None = None
-    bias_steps: tuple[FakeQuantizeImplBase, FakeQuantizeImplBase] | None = (
-        None  # the input's and the weight's
-    )
+    # The input's quantizer and the weight's.
+    bias_steps: tuple[FakeQuantizeImplBase, FakeQuantizeImplBase] | None = None
 
-    def run(self, op: Op, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(
+        self, op: Op, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], visit: Visit
+    ) -> Any:
         given = op.read(args, kwargs)
-        operands = [self._operand(index, x) if is_quantizable(x) else x for index, x in enumerate(given)]
+        operands = [self._operand(i, x, visit) if is_quantizable(x) else x for i, x in enumerate(given)]
         if self.bias_steps is not None and op.bias is not None and operands[op.bias] is not None:
             operands[op.bias] = rounded_bias(operands[op.bias], *self.bias_steps)
         new_args, new_kwargs = op.write(operands, args, kwargs)
@@ -63,10 +65,12 @@ class Call:
         candidates = (weight for weights in self.candidates.values() for weight in weights)
         return [*candidates, *(weight for weight, _ in self.weights.values())]
 
-    def _operand(self, index: int, x: Tensor) -> Any:
+    def _operand(self, index: int, x: Tensor, visit: Visit) -> Any:
+        source = visit.uncast(x)
         for weight in self.candidates.get(index, ()):
-            if weight.is_held_in(x):
-                return weight.quantize(x, transposed=False)
+            if weight.is_held_in(source):
+                rounded = weight.quantize(source, transposed=False)
+                return rounded if source is x else rounded.to(x)
         if index in self.weights:
             weight, transposed = self.weights[index]
             return weight.quantize(x, transposed)
@@ -85,13 +89,17 @@ class Scope:
     candidates: dict[str, dict[int, list[Weight]]] = field(default_factory=dict)  # by the op's kind
 
     def handle(
-        self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], counts: dict[str, int]
+        self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], visit: Visit
     ) -> Any:
-        op = OPS.get(getattr(func, "__name__", ""))
+        name = getattr(func, "__name__", "")
+        if name in CASTS and args and self._has_weight(source := visit.uncast(args[0])):
+            visit.casts.append((cast := func(*args, **kwargs), source))
+            return cast
+        op = OPS.get(name)
         idle = not (self.calls or self.candidates or self.quantizes_activations)
         if op is None or idle or not any(map(is_quantizable, op.read(args, kwargs))):
             return func(*args, **kwargs)
-        key, ordinal = identify(op, self.is_layer, counts)
+        key, ordinal = identify(op, self.is_layer, visit.counts)
         if key.endswith(CHECKPOINTED):
             _warn_of_float(self.name, key)
             return func(*args, **kwargs)
@@ -102,7 +110,11 @@ class Scope:
             call = Call(self.candidates.get(op.kind, {}))
             if self.quantizes_activations:
                 _warn_of_float(self.name, key)
-        return call.run(op, func, args, kwargs)
+        return call.run(op, func, args, kwargs, visit)
+
+    def _has_weight(self, x: Tensor) -> bool:
+        by_operand = (weights for of_op in self.candidates.values() for weights in of_op.values())
+        return any(weight.is_held_in(x) for weights in by_operand for weight in weights)
 
 
 def is_quantizable(value: object) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from qk.quantization._eager.caller import CHECKPOINTED
-from qk.quantization._eager.interception import InterceptedForward, interceptable
+from qk.quantization._eager.interception import InterceptedForward, Visit, interceptable
 from qk.quantization._eager.ops import EMBEDDING, FLOAT_PRODUCTS, OPS, Op, layer_op
 from qk.quantization._eager.scope import Call, identify, is_quantizable
 from qk.quantization._running import run_example
@@ -51,9 +51,7 @@ class Survey:
 
     def __init__(self, model: nn.Module, plan: Callable[[Sighting], Call]) -> None:
         self.ran: set[str] = set()  # the modules that called any torch function
-        self.float_reads: set[tuple[str, int]] = (
-            set()
-        )  # a module, and the id of state that it read unquantized
+        self.float_reads: set[tuple[str, int]] = set()  # a module, and the id of state that it read in float
         self.float_products: list[tuple[str, str]] = []  # a module, and the function's name
         self._model, self._plan = model, plan
         self._state = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
@@ -121,15 +119,15 @@ class _Reporter:
     is_layer: bool
 
     def handle(
-        self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], counts: dict[str, int]
+        self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], visit: Visit
     ) -> Any:
         self.survey.ran.add(self.module)
         name = getattr(func, "__name__", "")
         op = OPS.get(name)
         if op is not None and any(map(is_quantizable, values := op.read(args, kwargs))):
-            call = self.survey.see_op(self.module, self.is_layer, op, values, counts)
+            call = self.survey.see_op(self.module, self.is_layer, op, values, visit.counts)
             if call is not None:
-                return call.run(op, func, args, kwargs)
+                return call.run(op, func, args, kwargs, visit)
         result = func(*args, **kwargs)
         self.survey.see_other(self.module, name, _tensors((args, kwargs)), _tensors(result))
         return result

@@ -23,6 +23,7 @@ from qk.quantization._graph.examples import Example, convention_of, examples_to_
 from qk.quantization._graph.overrides import untouched
 from qk.quantization._graph.plain import Constants, plain_graph
 from qk.quantization._graph.tree import is_plain_norm
+from qk.quantization._graph.unrecorded import Unrecorded, watching
 from qk.quantization._placement import joined
 
 
@@ -31,6 +32,7 @@ class Capture:
     flags: dict[str, bool]  # each module's `training`
     graph: fx.Graph
     convention: Convention
+    checkpoints: bool
 
 
 def capture(
@@ -44,7 +46,7 @@ def capture(
             captures = _capture_modes(model, example, constants)
         except Uncapturable:
             continue  # the model may work only at the example's own batch size
-        if not fixed_batch(captures):
+        if not fixed_batch(captures) and captures[0].convention.allows_sizes_of(inputs):
             return captures
     return _capture_modes(model, last_resort, constants)
 
@@ -74,13 +76,14 @@ def _capture_modes(model: nn.Module, example: Example, constants: Constants) -> 
             key = tuple(flags[name] for name in flags if not (name and is_plain_norm(modules[name])))
             if key in captures:
                 continue
-            exported = _export(model, example)
+            exported, unrecorded = _export(model, example)
         graph = plain_graph(exported, model, constants)
-        captures[key] = Capture(flags, graph, convention_of(model, example.inputs, exported))
+        convention = convention_of(model, example.inputs, exported, unrecorded.size_facts)
+        captures[key] = Capture(flags, graph, convention, unrecorded.hooks_saved_tensors)
     return list(captures.values())
 
 
-def _export(model: nn.Module, example: Example) -> torch.export.ExportedProgram:
+def _export(model: nn.Module, example: Example) -> tuple[torch.export.ExportedProgram, Unrecorded]:
     problems: list[str] = []
     for name, module in model.named_modules():
         if name and is_plain_norm(module):
@@ -97,6 +100,7 @@ def _export(model: nn.Module, example: Example) -> torch.export.ExportedProgram:
         refusing_on_error(f"torch.export failed in {'train' if model.training else 'eval'} mode"),
         torch.enable_grad(),  # or the model's own no_grad() blocks would not show
         warnings.catch_warnings(),
+        watching() as unrecorded,
     ):
         warnings.filterwarnings("ignore", r"The tensor attributes? \S*_flat_weights")  # any RNN's cache
         exported = torch.export.export(
@@ -104,6 +108,8 @@ def _export(model: nn.Module, example: Example) -> torch.export.ExportedProgram:
         )
     if _host_generators() != generators:
         problems.append("it draws from Python's or NumPy's random numbers, and one draw would be baked in")
+    if unrecorded.hooks_a_gradient:
+        problems.append("its forward calls register_hook on a tensor, and that hook would be lost")
     if problems:
         raise Uncapturable(problems[0])
     if changed:
@@ -112,7 +118,7 @@ def _export(model: nn.Module, example: Example) -> torch.export.ExportedProgram:
             "number. If it matters, make it a buffer, or use execution_mode='eager'",
             stacklevel=6,
         )
-    return exported
+    return exported, unrecorded
 
 
 def _one_batch_norm(norm: Any, name: str, training: bool, problems: list[str], input: Tensor) -> Tensor:

@@ -116,6 +116,10 @@ class Convention:
                 raise ValueError(f"the graph was captured for inputs with {condition.text}. {_ADVICE}")
         return tensors
 
+    def allows_sizes_of(self, inputs: Any) -> bool:
+        tensors = [x for x in pytree.tree_leaves(inputs) if isinstance(x, Tensor)]
+        return all(condition.holds(tensors) for condition in self.conditions)
+
     def unflatten(self, outputs: Sequence[Any]) -> Any:
         return pytree.tree_unflatten(list(outputs), self.output_tree)
 

@@ -75,7 +75,9 @@ def _widen(inputs: tuple[Any, ...], dimensions: list[tuple[Tensor, int]]) -> Any
     return pytree.tree_map_only(Tensor, widen, inputs)
 
 
-def convention_of(model: nn.Module, inputs: tuple[Any, ...], exported: ExportedProgram) -> Convention:
+def convention_of(
+    model: nn.Module, inputs: tuple[Any, ...], exported: ExportedProgram, branches: list[Any]
+) -> Convention:
     parameters = parameters_of(model.forward)
     nothing: dict[Any, Any] = {inspect.Parameter.VAR_POSITIONAL: (), inspect.Parameter.VAR_KEYWORD: {}}
     given = inspect.signature(model.forward).bind(*inputs).arguments
@@ -96,7 +98,8 @@ def convention_of(model: nn.Module, inputs: tuple[Any, ...], exported: ExportedP
             TensorInput(name, fixed_sizes(next(remaining))) if is_tensor else ConstantInput(name, value)
         )
     names = [each.name for each in expected if isinstance(each, TensorInput)]
-    return Convention(parameters, tree, expected, _conditions(names, shapes), exported.call_spec.out_spec)
+    conditions = _conditions(names, shapes, branches)
+    return Convention(parameters, tree, expected, conditions, exported.call_spec.out_spec)
 
 
 def fixed_sizes(shape: Sequence[Any]) -> tuple[int | None, ...]:
@@ -105,8 +108,8 @@ def fixed_sizes(shape: Sequence[Any]) -> tuple[int | None, ...]:
     return tuple(int(size) if size.is_number else None for size in sizes)
 
 
-def _conditions(names: list[str], shapes: list[Any]) -> list[Condition]:
-    """Tracing records each question that the code asks about a symbolic size, with the answer."""
+def _conditions(names: list[str], shapes: list[Any], branches: list[Any]) -> list[Condition]:
+    """Tracing records the questions that are asked about a symbolic size. `branches` are the model's own."""
     symbolic = {
         size.node._expr: (size.node, index, dim)
         for index, shape in enumerate(shapes)
@@ -123,15 +126,17 @@ def _conditions(names: list[str], shapes: list[Any]) -> list[Condition]:
         facts += [sympy.Le(symbol, bounds.upper)] if bounds.upper.is_Integer else []
 
     # Tracing takes every size to be at least 2, and asks of many whether they are 1 only to choose strides.
-    sources = {str(s): f"max(inputs[{i}].shape[{dim}], 2)" for s, (_, i, dim) in symbolic.items()}
+    exact = {str(s): f"inputs[{i}].shape[{dim}]" for s, (_, i, dim) in symbolic.items()}
+    as_traced = {symbol: f"max({size}, 2)" for symbol, size in exact.items()}
+    sources = {fact: as_traced for fact in facts if not (isinstance(fact, sympy.Ne) and 1 in fact.args)}
+    sources |= dict.fromkeys(branches, exact)
     texts = {str(s): f"{names[i]}.size({dim})" for s, (_, i, dim) in symbolic.items()}
 
     def spell(fact: Any, sizes: dict[str, str]) -> str:
         return re.sub(r"\w+", lambda word: sizes.get(word[0], word[0]), PythonPrinter().doprint(fact))
 
     return [
-        Condition(spell(fact, sources), spell(fact, texts))
-        for fact in dict.fromkeys(facts)
+        Condition(spell(fact, sizes), spell(fact, texts))
+        for fact, sizes in sources.items()
         if fact.free_symbols and fact.free_symbols <= symbolic.keys()
-        if not (isinstance(fact, sympy.Ne) and 1 in fact.args)
     ]

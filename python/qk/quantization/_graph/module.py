@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from operator import attrgetter
 from types import MethodType
@@ -158,6 +159,18 @@ class PreparedGraph(GraphModel):
             f"the model's code depends on self.training, and was not captured in this mix of modes: "
             f"{', '.join(modes)}. Set the modes before prepare(), or use execution_mode='eager'."
         )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        before = {parameter.dtype for parameter in self.parameters()}
+        super()._apply(fn, recurse)
+        for dtype in before - {parameter.dtype for parameter in self.parameters()}:
+            if any(program.casts_to(dtype) for *_, program in self._qk_variants.programs):
+                warnings.warn(
+                    f"the graph still makes tensors of {dtype}, even where the model's code took that from a "
+                    "tensor, as in .to(x.dtype). If it did, convert the model before prepare()",
+                    stacklevel=3,
+                )
+        return self
 
     def inference_graph(self) -> fx.Graph:
         """A fresh copy of the eval-mode graph, without what only training needs."""

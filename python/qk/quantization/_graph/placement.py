@@ -24,9 +24,10 @@ from qk.quantization._graph.overrides import overrides_train, pins_of
 from qk.quantization._graph.plain import Constants, main_device
 from qk.quantization._graph.plan import Plan
 from qk.quantization._graph.program import Program
-from qk.quantization._graph.report import left_float
+from qk.quantization._graph.report import left_float, unmatched_products
 from qk.quantization._graph.rewrite import inference_graph, running_graph
 from qk.quantization._graph.tree import is_plain_norm, is_torch_leaf, mirror
+from qk.quantization._names import first_few
 from qk.quantization._placement import Placement
 from qk.quantization.config import QuantizerConfig
 from qk.quantization.config._resolve import resolve
@@ -41,6 +42,11 @@ def place(
     captures = capture(model, inputs, dynamic_shapes, constants)
     if dynamic_shapes is None and (size := fixed_batch(captures)) is not None:
         _warn(f"the model's code fixes its first input's first size, so the prepared model takes only {size}")
+    if any(each.checkpoints for each in captures):
+        _warn(
+            "graph mode drops checkpoint() and saved-tensor hooks inside the forward, so training will take "
+            "more memory. execution_mode='eager' keeps them"
+        )
     custom = [
         name for name, module in model.named_modules() if not (is_torch_leaf(module) or is_plain_norm(module))
     ]
@@ -50,6 +56,11 @@ def place(
     unquantized = GraphModel(deployed.convention, deployed.graph)
     _furnish(unquantized, model, constants)
     annotate(modes, configs, unquantized)
+    if products := unmatched_products(deployed.graph, configs):
+        _warn(
+            f"these weights stay float, since no pattern has their matrix product: {first_few(products)}. "
+            "Register one, or use execution_mode='eager'"
+        )
     grids = Grids(deployed.graph, configs, config.global_config)
     plan = Plan(deployed.graph, grids, model, constants.device, config.quantize_bias)
 

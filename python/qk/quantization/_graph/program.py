@@ -82,6 +82,12 @@ class Program:
             nodes[step.name].meta.update(step.meta)
         return graph
 
+    def casts_to(self, dtype: torch.dtype) -> bool:
+        """Whether any op has it for an argument."""
+        arguments: list[Any] = []
+        map_aggregate([step.call for step in self._steps], arguments.append)
+        return any(argument is dtype for argument in arguments)
+
     def __getstate__(self) -> list[_Step]:
         return self._steps
 

@@ -9,6 +9,7 @@ from qk.quantization._graph.annotation import annotation, state_name
 from qk.quantization._graph.matching import Configs
 from qk.quantization._graph.modes import Modes
 from qk.quantization._graph.plan import Plan
+from qk.quantization.config._resolve import state_spec
 
 _ARITHMETIC = {"add", "mul", "sub", "div"}
 _PRODUCTS = ops.MATRIX_PRODUCTS | {"einsum", "scaled_dot_product_attention"}
@@ -27,6 +28,19 @@ def left_float(plan: Plan, modes: Modes, configs: Configs) -> dict[str, str]:
             if ops.name_of(node) in ops.WEIGHTED and node not in deployed:
                 reasons[plan.label(node)] = "it does not run in eval mode"
     return reasons | plan.float_biases
+
+
+def unmatched_products(graph: fx.Graph, configs: Configs) -> list[str]:
+    """Matrices with a spec that a layer in all but name multiplies by, as Hugging Face's Conv1D does."""
+    weights = [
+        str(x.target)
+        for node in graph.nodes
+        if ops.name_of(node) in ops.MATRIX_PRODUCTS and not (node.meta["constant"] or annotation(node).match)
+        for x in node.all_input_nodes
+        if state_name(x) and len(x.meta["shape"]) > 1
+        if state_spec(configs[node.meta["module"]], state_name(x))
+    ]
+    return list(dict.fromkeys(weights))
 
 
 def _reasons(node: fx.Node, plan: Plan, configs: Configs) -> dict[str, str]:

@@ -32,15 +32,10 @@ def resolve(config: QuantizerConfig, model: nn.Module) -> dict[str, ModuleQuanti
     """
     config = config._checked()
     modules = dict(model.named_modules(remove_duplicate=False))
-    overrides = [*_by_type(config, modules.values()), *_by_name(config, modules)]  # the weakest first
+    overrides = _overrides(config, modules)
     _check_parameter_names([config.global_config, *(override.config for override in overrides)], model)
 
-    winners = {
-        id(covered): override
-        for override in overrides
-        for match in override.matches
-        for covered in match.modules()
-    }
+    winners = _winners(overrides)
     in_force = {override.label for override in winners.values()}
     for override in overrides:
         if override.label not in in_force:
@@ -59,6 +54,14 @@ def resolve(config: QuantizerConfig, model: nn.Module) -> dict[str, ModuleQuanti
     }
 
 
+def idle_overrides(config: QuantizerConfig, model: nn.Module, quantized: Iterable[str]) -> list[str]:
+    """Those that have specs and are in force, but on none of the modules that are named in `quantized`."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    winners = _winners(_overrides(config._checked(), modules))
+    served = {winner.label for name in quantized if (winner := winners.get(id(modules[name])))}
+    return sorted({winner.label for winner in winners.values() if _has_specs(winner.config)} - served)
+
+
 def input_spec(config: ModuleQuantizerConfig | None, index: int) -> QuantizationSpec | None:
     return None if config is None else _entry(config.op_input_spec, index)
 
@@ -74,6 +77,21 @@ def state_spec(config: ModuleQuantizerConfig | None, name: str) -> QuantizationS
 
 def _entry(specs: dict[Any, QuantizationSpec | None], key: int | str) -> QuantizationSpec | None:
     return specs.get(key, specs.get("*"))
+
+
+def _overrides(config: QuantizerConfig, modules: dict[str, nn.Module]) -> list[_Override]:
+    """The weakest first."""
+    return [*_by_type(config, modules.values()), *_by_name(config, modules)]
+
+
+def _winners(overrides: list[_Override]) -> dict[int, _Override]:
+    """By the id of each module that any of them covers."""
+    return {
+        id(covered): override
+        for override in overrides
+        for match in override.matches
+        for covered in match.modules()
+    }
 
 
 def _by_type(config: QuantizerConfig, modules: Iterable[nn.Module]) -> Iterator[_Override]:
@@ -125,7 +143,11 @@ def _check_parameter_names(configs: list[ModuleQuantizerConfig | None], model: n
 def _drops_schedule(override: ModuleQuantizerConfig | None, beaten: ModuleQuantizerConfig | None) -> bool:
     if override is None or beaten is None or beaten.qat_schedule is None or override.qat_schedule is not None:
         return False
-    specs = (override.op_input_spec, override.op_output_spec, override.op_state_spec)
+    return _has_specs(override)
+
+
+def _has_specs(config: ModuleQuantizerConfig | None) -> bool:
+    specs = () if config is None else (config.op_input_spec, config.op_output_spec, config.op_state_spec)
     return any(spec is not None for by_key in specs for spec in by_key.values())
 
 

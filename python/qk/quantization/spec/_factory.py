@@ -38,6 +38,8 @@ def make_quantizer(
         fixed: A scale and zero point for the whole tensor, in place of observing it.
         name: For error messages.
     """
+    inputs_first = is_weight and (reduction_axis, channel_axis) == (0, 1)
+    crosswise = inputs_first and spec.granularity._presumes_outputs_first()
     try:
         spec = _filled_in(spec, is_weight, channel_axis, reduction_axis, fixed is not None)
     except ValueError as error:
@@ -56,7 +58,7 @@ def make_quantizer(
         **shared,
         qparams_calculator=calculator,
         n_bits=spec.n_bits,
-        _role=_Role(spec, name, is_weight, relu, dynamic, fixed),
+        _role=_Role(spec, name, is_weight, relu, dynamic, fixed, crosswise),
         **extras,
     )
     if unused := ranges._unclaimed & calculator._unclaimed & quantizer._unclaimed:

@@ -29,6 +29,7 @@ class _Role(NamedTuple):
     relu: bool
     dynamic: bool
     fixed: tuple[float, int] | None
+    crosswise: bool  # the spec's axis suits a weight of (out, in), and this one is (in, out)
 
 
 class FakeQuantizeImplBase(Stage, FakeQuantModule):
@@ -65,7 +66,7 @@ class FakeQuantizeImplBase(Stage, FakeQuantModule):
         super().__init__()
         self.dtype, self.granularity, self.target_dtype = dtype, granularity, target_dtype
         self.quant_min, self.quant_max, self.n_bits = quant_min, quant_max, n_bits
-        self.spec, self.name, self.is_weight, self.relu, self._dynamic, fixed = _role
+        self.spec, self.name, self.is_weight, self.relu, self._dynamic, fixed, self._crosswise = _role
         self._unclaimed = set(kwargs)
 
         self._fixed = fixed is not None

@@ -40,6 +40,10 @@ class QuantizationGranularity(Value):
         """Whether an activation's groups belong to one batch, and mean nothing for the next."""
         return False
 
+    def _presumes_outputs_first(self) -> bool:
+        """Whether it spells out the usual groups of a weight that is stored as (out, in)."""
+        return False
+
     @model_serializer
     def _to_dict(self) -> dict[str, Any]:
         fields = {name: list(value) if isinstance(value, tuple) else value for name, value in self}
@@ -72,6 +76,9 @@ class PerChannelGranularity(QuantizationGranularity):
 
     def _layout(self, rank: int, is_weight: bool) -> Layout:
         return Layout(axis=(self.axis or 0) % rank)
+
+    def _presumes_outputs_first(self) -> bool:
+        return self.axis == 0
 
 
 class PerBlockGranularity(QuantizationGranularity):
@@ -127,6 +134,11 @@ class PerBlockGranularity(QuantizationGranularity):
 
     def _splits_batch(self) -> bool:
         return isinstance(self.block_size, int) or self.block_size[0] != -1
+
+    def _presumes_outputs_first(self) -> bool:
+        if isinstance(self.block_size, int):
+            return self.axis in (1, -1)
+        return self.block_size[0] == 1 and self.block_size[1:2] not in ((), (1,))
 
 
 class PerTokenGranularity(QuantizationGranularity):
