@@ -15,6 +15,7 @@ Contender = Callable[[], Any]
 FLOOR, ONE_THREAD = "floor", "one thread"
 
 _WARM_SECONDS = 4e-3
+_SLOW_SECONDS = 0.05  # a call this long needs no warming
 _PATIENCE_SECONDS = 0.3
 _MOST_CHECKED = 1 << 21
 
@@ -60,11 +61,15 @@ class Timer:
 
     def __init__(self, contender: Contender, threads: int, on_gpu: bool) -> None:
         self._contender, self._threads, self._on_gpu = contender, threads, on_gpu
-        self.calls, self._once = 1, 0.0
+        self.calls, self._once = 1, _SLOW_SECONDS
         self.samples: list[float] = []
         self.take_turn()
-        self._once = self.samples.pop()
-        self.calls = max(1, round((5e-3 if on_gpu else 1e-3) / self._once))
+        self._once = self.samples[0]
+        if self._once < _SLOW_SECONDS:
+            self.take_turn()
+            self._once = self.samples[1]
+            self.samples.clear()
+            self.calls = max(1, round((5e-3 if on_gpu else 1e-3) / self._once))
 
     @property
     def turn_seconds(self) -> float:
@@ -74,7 +79,7 @@ class Timer:
         """The caches and the allocator take several calls to recover from the last contender."""
         torch.set_num_threads(self._threads)
         start = time.perf_counter()
-        while self._once < 0.05 and time.perf_counter() - start < _WARM_SECONDS:
+        while self._once < _SLOW_SECONDS and time.perf_counter() - start < _WARM_SECONDS:
             self._contender()
             self._wait()
 

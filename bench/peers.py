@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,12 +54,12 @@ def aten(w: Workload) -> Contender:
         return _in_plain_torch(w)
     parameters = (SCALE, ZERO_POINT) if axis is None else (scale.double(), zero_point.long(), axis)
     if w.row.op == "quant":
-        quantize = torch.quantize_per_tensor if axis is None else torch.quantize_per_channel
+        quantize: Any = torch.quantize_per_tensor if axis is None else torch.quantize_per_channel
         return partial(quantize, x, *parameters, torch.qint8)
-    wrap = (
+    wrap: Any = (
         torch._make_per_tensor_quantized_tensor if axis is None else torch._make_per_channel_quantized_tensor
     )
-    return wrap(x, *parameters).dequantize  # type: ignore[no-any-return, operator]
+    return wrap(x, *parameters).dequantize  # type: ignore[no-any-return]
 
 
 def torchao(w: Workload) -> Contender:
@@ -83,7 +84,7 @@ def onnxruntime(w: Workload) -> Contender:
 
     quantizes, layout = w.row.op == "quant", w.layout
     source, result = (TensorProto.FLOAT, TensorProto.INT8)[:: 1 if quantizes else -1]
-    options = {"axis": -1, "block_size": layout.group} if layout.group else {"axis": layout.axis or 0}
+    options: Any = {"axis": -1, "block_size": layout.group} if layout.group else {"axis": layout.axis or 0}
     parameters = {"scale": w.scale, "zero_point": w.zero_point.char()}
     graph = helper.make_graph(
         [

@@ -7,7 +7,7 @@ import torch
 import torch.ao.quantization as ao
 
 import qk
-from contest import Contest
+from contest import FLOOR, Contest
 from rows import K, Layout, M, Row
 from workload import normal, observer_contest
 
@@ -78,6 +78,7 @@ def test_module(race, row):
         Contest(
             partial(step, ours),
             {name: partial(step, module) for name, module in peers.items()},
+            {FLOOR: lambda: (x.detach().clone(), grad.clone())},
             targets=dict.fromkeys(("torch", "torch, fused"), TARGETS[row.size]),
             share=1,  # their scales differ in the last bit
             step=float(ours.scale.max()),

@@ -19,7 +19,9 @@ def test_examples_run(page):
         exec(example, namespace)
 
 
-@pytest.mark.parametrize("op", ["quant", "dequant", "fake_quant", "requant", "requant_fixed", "gated_fake_quant", "observe"])
+@pytest.mark.parametrize(
+    "op", ["quant", "dequant", "fake_quant", "requant", "requant_fixed", "gated_fake_quant", "observe"]
+)
 def test_documented_schemas(op):
     (arguments,) = re.findall(
         rf"^{op}(\(Tensor x.*?\))$", (ROOT / "docs/ops.md").read_text(), re.DOTALL | re.MULTILINE

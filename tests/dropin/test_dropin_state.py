@@ -214,3 +214,10 @@ def test_settings_that_torch_ignores_get_a_warning(settings):
     with pytest.warns(UserWarning, match="has no effect"):
         module = qk.FakeQuantize(**settings)
     assert module.quant_max == tq.FakeQuantize(**settings).quant_max
+
+
+def test_a_parameter_cannot_be_an_observed_scale():
+    module = qk.FakeQuantize()
+    with pytest.raises(TypeError, match="LearnableFakeQuantize trains it"):
+        module.scale = nn.Parameter(torch.ones(1))
+    assert module(torch.zeros(2)).tolist() == [0, 0]

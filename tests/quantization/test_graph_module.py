@@ -351,3 +351,11 @@ def test_a_model_that_cannot_be_captured_is_left_untouched(x, ending, reason):
 def test_an_input_that_export_cannot_take_points_to_eager_mode():
     with pytest.raises(RuntimeError, match="execution_mode='eager'"):
         prepare(Function(lambda self, x, other: x), torch.randn(2), SimpleNamespace())
+
+
+def test_autocast_around_prepare_is_not_recorded():
+    model = Function(lambda self, x: x.to(self.fc(x).dtype), fc=nn.Linear(4, 4))
+    x = torch.randn(3, 4)
+    with torch.autocast("cpu", torch.bfloat16):
+        prepared = Quantizer(model).prepare((x,))
+    assert prepared(x).dtype == torch.float32

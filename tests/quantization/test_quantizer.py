@@ -127,6 +127,13 @@ def test_a_toggle_takes_a_submodule(mode, of_prepared):
     assert flags(quantizer, "1.")["activations"] == {(False, False)}
 
 
+def test_a_toggle_of_a_float_module_warns():
+    model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8))
+    quantizer, _ = prepare(model, "eager")
+    with pytest.warns(UserWarning, match="'1' has no quantizers"):
+        quantizer.disable_observer(model[1])
+
+
 def test_a_toggle_refuses_what_is_not_in_the_model():
     quantizer, _ = prepare(mlp())
     with pytest.raises(ValueError, match="not part of the model"):

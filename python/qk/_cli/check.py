@@ -11,8 +11,8 @@ from torch import Tensor
 
 import qk
 from qk._backends import why_missing
-from qk._cli.table import format_table
 from qk._native import _C
+from qk._table import format_table
 from qk._training import State
 
 Check = Callable[[str], list[Tensor]]

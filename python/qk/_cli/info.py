@@ -8,8 +8,8 @@ from importlib import metadata
 import torch
 
 from qk._backends import BACKENDS, chosen_backend, why_missing
-from qk._cli.table import format_table
 from qk._native import _C
+from qk._table import format_table
 from qk._version import VERSION
 
 

@@ -30,6 +30,8 @@ class LearnableFakeQuantize(FakeQuantize):
     The other arguments are `FakeQuantize`'s.
     """
 
+    _learned = True
+
     def __init__(
         self,
         observer: Callable[..., nn.Module] = MovingAverageMinMaxObserver,

@@ -56,6 +56,7 @@ class FakeQuantModule(ExactBuffers):
 
     _step: Step
     _fused = True  # both stages are the kernels', so one call may run them
+    _learned = False  # the scale and zero point are parameters
     _dynamic = False  # each input gets qparams of its own, whatever the observer's flag, and nothing is kept
 
     def __init__(self, flag_dtype: torch.dtype = torch.uint8, device: torch.device | None = None) -> None:
@@ -287,6 +288,8 @@ class FakeQuantModule(ExactBuffers):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A scale or zero point that is set by hand takes the dtype that the kernels keep it in."""
+        if name in QPARAMS and isinstance(value, nn.Parameter) and not self._learned:
+            raise TypeError(f"{type(self).__name__}'s {name} is observed; qk.LearnableFakeQuantize trains it")
         if name in QPARAMS and name in self._buffers and type(value) is Tensor:
             if name == "zero_point" and value.is_floating_point():
                 value = value.round()

@@ -5,7 +5,9 @@ Module names are those of the user's model, with "" for the model itself.
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass, field
+from itertools import count
 from typing import TYPE_CHECKING, Protocol
 
 from torch import nn
@@ -56,3 +58,8 @@ def joined(*parts: str) -> str:
 
 def is_within(name: str, ancestor: str) -> bool:
     return not ancestor or f"{name}.".startswith(f"{ancestor}.")
+
+
+def unused_name(stem: str, taken: Container[str]) -> str:
+    """The stem, or else the first of "stem_1", "stem_2" and so on that is free."""
+    return next(name for n in count() if (name := f"{stem}_{n}" if n else stem) not in taken)

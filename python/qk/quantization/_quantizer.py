@@ -180,12 +180,15 @@ class Quantizer:
         names = [name for name, candidate in everything if candidate in inside]
         if not names:
             raise ValueError(f"{method}() was given a {type(module).__name__} that is not part of the model")
-        return [
+        chosen = [
             site.quantizer
             for site in placement.sites
             if site.quantizer is module
             or any(is_within(owner, name) for owner in site.owners for name in names)
         ]
+        if not chosen:
+            warnings.warn(f"{method}() switches nothing, since {names[0]!r} has no quantizers", stacklevel=3)
+        return chosen
 
     def quantizers(self) -> dict[str, FakeQuantizeImplBase]:
         """Each fake-quant module, by a name such as "fc.weight"."""

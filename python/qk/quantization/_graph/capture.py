@@ -99,6 +99,9 @@ def _export(model: nn.Module, example: Example) -> tuple[torch.export.ExportedPr
         model.register_forward_hook(inspect_forward),
         refusing_on_error(f"torch.export failed in {'train' if model.training else 'eval'} mode"),
         torch.enable_grad(),  # or the model's own no_grad() blocks would not show
+        # The caller's autocast would be recorded as the model's own dtypes.
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
         warnings.catch_warnings(),
         watching() as unrecorded,
     ):

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
-from itertools import count
 
 import torch
 from torch import fx, nn
@@ -17,7 +16,7 @@ from qk.quantization._graph.grids import FIXED_GRIDS, Grid, Grids
 from qk.quantization._graph.layer import Kind, Layer
 from qk.quantization._graph.module import LAYERS, QUANTIZERS
 from qk.quantization._graph.tree import is_torch_leaf
-from qk.quantization._placement import FoldedNorm, Site, joined
+from qk.quantization._placement import FoldedNorm, Site, joined, unused_name
 from qk.quantization.spec import FakeQuantizeImplBase
 from qk.quantization.spec._factory import make_quantizer
 
@@ -60,7 +59,7 @@ class Plan:
             module = self._model.get_submodule(name)
             is_layer = is_torch_leaf(module) or (ops.name_of(node) in ops.WEIGHTED and _has_weight(module))
             stem = name if is_layer else joined(name, ops.name_of(node) or node.name)
-            self._labels[node] = _unused(stem, set(self._labels.values()))
+            self._labels[node] = unused_name(stem, set(self._labels.values()))
         return self._labels[node]
 
     def _add_grid(self, grid: Grid) -> None:
@@ -82,7 +81,7 @@ class Plan:
         owners: Iterable[fx.Node],
         fixed: tuple[float, int] | None = None,
     ) -> str:
-        name = _unused(name, {site.name for site in self.sites.values()})
+        name = unused_name(name, {site.name for site in self.sites.values()})
         quantizer = make_quantizer(
             wish.spec,
             is_weight=wish.is_weight,
@@ -102,7 +101,7 @@ class Plan:
 
     def _add_module(self, scope: str, name: str, module: nn.Module) -> str:
         # The prefix keeps a name such as "train" or "0" clear of nn.Module's own and of Python's rules.
-        path = _unused(f"{scope}.at_" + re.sub(r"\W", "_", name), self.modules)
+        path = unused_name(f"{scope}.at_" + re.sub(r"\W", "_", name), self.modules)
         self.modules[path] = module
         return path
 
@@ -141,11 +140,6 @@ class Plan:
         if reason:
             self.float_biases[joined(self.label(node), "bias")] = reason
         return not reason
-
-
-def _unused(stem: str, taken: Container[str]) -> str:
-    """The stem, or else the first of "stem_1", "stem_2" and so on that is free."""
-    return next(name for n in count() if (name := f"{stem}_{n}" if n else stem) not in taken)
 
 
 def _has_weight(module: nn.Module) -> bool:

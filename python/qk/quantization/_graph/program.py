@@ -14,7 +14,7 @@ from torch import fx
 from torch._ops import OpOverload
 from torch.fx.node import map_aggregate
 
-_KEPT_META = ("module", "shape", "dtype", "mutated", "quantizer")
+_KEPT_META = ("module", "shape", "dtype", "mutated")
 _serial = itertools.count()
 
 

@@ -93,7 +93,7 @@ class _Rewriter:
             self._observing[grid].append(call)
         else:
             call.update_kwarg("observe", False)
-        call.meta.update(_description(value), quantizer=self._plan.sites[path].name)
+        call.meta.update(_description(value))
         return call
 
     def share_observer(self, grid: Grid) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import itertools
 import re
-from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
@@ -16,11 +15,7 @@ from qk.quantization._integer import autocast
 from qk.quantization._integer.layers import FloatLayer, IntegerLayer
 from qk.quantization._integer.model import IntegerModel
 from qk.quantization._integer.probes import Finalized, Probe
-
-
-def _unused(name: str, taken: Container[str]) -> str:
-    numbered = (f"{name}_{number}" for number in itertools.count(1))
-    return next(each for each in itertools.chain([name], numbered) if each not in taken)
+from qk.quantization._placement import unused_name
 
 
 def _ancestors(path: str) -> list[str]:
@@ -52,7 +47,7 @@ class Assembly:
                 probes.append(replace(self.probes[node], name=node.target, result=node.target))
             if node in self.float_ops:
                 name, reason = self.float_ops[node]
-                float_ops[_unused(node.target if node in self._modules else name, float_ops)] = reason
+                float_ops[unused_name(node.target if node in self._modules else name, float_ops)] = reason
 
         autocast.rewrap(self.graph, [node for node in self.graph.nodes if node in self.float_ops])
         model = IntegerModel(self._prepared.convention, self.graph)
@@ -78,7 +73,7 @@ class Assembly:
                 node.target = copied[wanted]
                 continue
             is_inside = any(ancestor in members for ancestor in _ancestors(wanted))
-            node.target = _unused(wanted.replace(".", "_") if is_inside else wanted, taken)
+            node.target = unused_name(wanted.replace(".", "_") if is_inside else wanted, taken)
             taken.update([node.target, *_ancestors(node.target)])
             if node in self._modules:
                 members[node.target] = self._modules[node]

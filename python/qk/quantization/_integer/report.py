@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from qk._cli.table import format_table
+from qk._table import format_table
 from qk.quantization._integer.extras import require
 
 if TYPE_CHECKING:
