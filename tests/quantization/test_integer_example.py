@@ -33,7 +33,11 @@ def test_a_whole_run(tmp_path, capsys):
         assert line.split() == [*name.split(), "100.00%", "100.00%", "0", "0"]
 
 
-@pytest.mark.parametrize("content", [None, b"not gzip", gzip.compress(b"\0\0\x08\x01\0\0\0\x09abc")])
+@pytest.mark.parametrize(
+    "content",
+    [None, b"not gzip", gzip.compress(b"\0\0\x08\x01\0\0\0\x09abc")],
+    ids=lambda content: f"{len(content or b'')} bytes",
+)
 def test_a_missing_or_broken_file_is_named(tmp_path, content):
     if content is not None:
         (tmp_path / "train-images-idx3-ubyte.gz").write_bytes(content)
