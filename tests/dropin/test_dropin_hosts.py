@@ -151,6 +151,10 @@ def test_torchaos_flow(way):
                 for node in model.graph.nodes:
                     if node.target in (torch.ops.aten.conv2d.default, torch.ops.aten.linear.default):
                         inputs, output = dict(zip(node.args, (activation, weight), strict=False)), activation
+                        if node.target is torch.ops.aten.conv2d.default:
+                            output = None  # its batch norm is folded into it
+                    elif node.target is torch.ops.aten.batch_norm.default:
+                        inputs, output = {}, activation
                     elif node.target is torch.ops.aten.sigmoid.default:
                         inputs, output = {node.args[0]: quantizer.SharedQuantizationSpec(node.args[0])}, fixed
                     else:
@@ -161,9 +165,7 @@ def test_torchaos_flow(way):
             def validate(self, model):
                 pass
 
-        model = Net()
-        model.norm = nn.Identity()
-        return quantize_pt2e.prepare_qat_pt2e(torch.export.export(model, EXAMPLE).module(), Annotator())
+        return quantize_pt2e.prepare_qat_pt2e(torch.export.export(Net(), EXAMPLE).module(), Annotator())
 
     def ours():
         return all_ours(qk.accelerate(prepare(pt2e)), pt2e) if way == "accelerate" else prepare(qk)

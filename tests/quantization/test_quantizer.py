@@ -19,7 +19,7 @@ from quantizer_support import (
 )
 from torch import nn
 
-from qk.quantization import Quantizer, QuantizerConfig
+from qk.quantization import ModuleQuantizerConfig, QuantizationSpec, Quantizer, QuantizerConfig
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:qk")
 
@@ -291,3 +291,10 @@ def test_what_an_override_of_train_did_is_undone_with_the_mode(mode):
     frozen = Adapted(8, 4).requires_grad_(False)
     prepare(frozen, mode)
     assert not frozen.bias.requires_grad
+
+
+@pytest.mark.parametrize(("field", "index"), [("op_input_spec", 3), ("op_output_spec", 1)])
+def test_an_index_that_no_op_has_warns(field, index):
+    config = ModuleQuantizerConfig(**{field: {index: QuantizationSpec()}})
+    with pytest.warns(UserWarning, match=f"{field} has an entry for {index}"):
+        prepare(mlp(), "eager", config)

@@ -17,6 +17,8 @@ from qk.quantization._names import suggestion
 from qk.quantization.config.quantization_config import ModuleQuantizerConfig, QuantizerConfig, type_name
 from qk.quantization.spec import QuantizationSpec
 
+_LAST_INDEX = {"op_input_spec": 2, "op_output_spec": 0}
+
 
 class _Override(NamedTuple):
     label: str
@@ -33,7 +35,9 @@ def resolve(config: QuantizerConfig, model: nn.Module) -> dict[str, ModuleQuanti
     config = config._checked()
     modules = dict(model.named_modules(remove_duplicate=False))
     overrides = _overrides(config, modules)
-    _check_parameter_names([config.global_config, *(override.config for override in overrides)], model)
+    configs = [config.global_config, *(override.config for override in overrides)]
+    _check_parameter_names(configs, model)
+    _warn_of_absent_indices(configs)
 
     winners = _winners(overrides)
     in_force = {override.label for override in winners.values()}
@@ -138,6 +142,13 @@ def _check_parameter_names(configs: list[ModuleQuantizerConfig | None], model: n
             if name != "*" and name not in known:
                 hint = suggestion(name.rpartition(".")[2], sorted(known))
                 raise ValueError(f"op_state_spec: no module has a parameter or buffer called {name!r}{hint}")
+
+
+def _warn_of_absent_indices(configs: list[ModuleQuantizerConfig | None]) -> None:
+    for field, last in _LAST_INDEX.items():
+        keys = {key for config in filter(None, configs) for key in getattr(config, field)}
+        if absent := sorted(key for key in keys - {"*"} if key > last):
+            _warn(f"{field} has an entry for {absent[0]}, but no built-in op has an index above {last}")
 
 
 def _drops_schedule(override: ModuleQuantizerConfig | None, beaten: ModuleQuantizerConfig | None) -> bool:
