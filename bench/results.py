@@ -49,7 +49,7 @@ class Result:
                 if rival in self.targets
                 else ""
             )
-            text = f"{rival} {self.ratio(rival):.3g}{limit}"
+            text = f"{rival} {self.ratio(rival):#.3g}{limit}"
             return f"**{text}**" if rival in self.misses() else text
 
         rivals = dict.fromkeys([*self.baselines, *([BEST_PEER] if self.peers else []), *self.targets])

@@ -46,7 +46,7 @@ def test_a_lost_row_is_shown_beside_the_stamp(tmp_path, monkeypatch):
     report.main()
     table = (tmp_path / "run.md").read_text(encoding="utf-8")
     assert "| quant, 1M | avx2 | 2,000 | 2.0 |" in table
-    assert "floor 2 ≤ 3, **best peer 2 > 1**" in table
+    assert "floor 2.00 ≤ 3, **best peer 2.00 > 1**" in table
     for text in (table, (tmp_path / "run.svg").read_text(encoding="utf-8")):
         assert "A CPU" in text and "torch 2.13.0" in text
 
