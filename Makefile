@@ -96,7 +96,7 @@ test-install: build
 CUDA_VENV := build/venv-cuda
 CPU_VENV := build/venv-cpu
 # These need nothing of qk's but torch.
-OP_TESTS := $(filter-out %/test_bench_report.py %/test_cli.py %/test_docs.py %/test_public.py %/test_stored.py,$(wildcard tests/test_*.py))
+OP_TESTS := $(filter-out $(addprefix tests/test_,bench_report.py cli.py docs.py public.py stored%.py structure.py),$(wildcard tests/test_*.py))
 
 $(CUDA_VENV)/requirements: tests/requirements.txt
 	$(PYTHON) -m venv $(CUDA_VENV)

@@ -18,9 +18,9 @@ import torch
 
 import qk
 from contest import ONE_THREAD, Contest, Timer
-from qk._backends import why_missing
-from qk._native import _C
-from qk._table import format_table
+from qk._ops.backends import why_missing
+from qk._ops.native import _C
+from qk._text import format_table
 from results import BEST_PEER, HEADINGS, Result
 from rows import Row, parse_size
 

@@ -8,7 +8,7 @@ from itertools import groupby
 from pathlib import Path
 
 from chart import draw
-from qk._table import format_table
+from qk._text import format_table
 from results import HEADINGS, Result, Run, microseconds
 
 

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 
 import qk
 from qk import _C
-from qk._backends import why_missing
+from qk._ops.backends import why_missing
 
 settings.register_profile(
     "qk", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -42,6 +42,8 @@ def pytest_generate_tests(metafunc):
     for name in names:
         if reason := missing.get(name, "there is none of that name"):
             raise pytest.UsageError(f"cannot test the back end {name}: {reason}")
+    if "kernel_backend" in metafunc.fixturenames:
+        names = [name for name in names if name != "reference"]
     metafunc.parametrize("backend", names, indirect=True)
 
 
@@ -64,6 +66,12 @@ def backend(request):
         if device != "cpu":
             stack.enter_context(torch.device(device))
         yield request.param
+
+
+@pytest.fixture
+def kernel_backend(backend):
+    """For comparisons with the reference: every back end but that."""
+    return backend
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import math
 import torch
 
 import qk
+from qk._ops.backends import chosen_backend
 
 ROUNDINGS = ["half_even", "half_away", "half_up", "toward_zero", "floor", "ceil"]
 ARITHMETICS = ["float32", "float64", "fixed", "fixed_double", "qdq", "mlir", "ascend"]
@@ -37,6 +38,7 @@ def _on_cpu(value):
 
 
 def by_reference(op, *args, **kwargs):
+    assert chosen_backend() != "reference", "it would be compared with itself; use the kernel_backend fixture"
     with qk.use_backend("reference"):
         return op(*map(_on_cpu, args), **{name: _on_cpu(value) for name, value in kwargs.items()})
 

@@ -46,10 +46,14 @@ def test_cast_deq_by_hand(backend):
     )
 
 
-def test_cast_deq_on_every_int16(backend):
+def test_cast_deq_on_every_int16(kernel_backend):
     x = torch.arange(-(2**15), 2**15).to(torch.int16)
     for deq in (DeqScale(0.1, -3), DeqScale(2.0**-8, 100, False), LANES):
         assert_as_reference(cast_deq, x, deq)
+
+
+def test_cast_deq_is_requant_for_ascend(backend):
+    x = torch.arange(-(2**15), 2**15).to(torch.int16)
     assert_same_bits(cast_deq(x, DeqScale(0.1, -3)), qk.requant(x, 0.1, 0, 1.0, -3, target="ascend"))
 
 
@@ -81,7 +85,7 @@ def test_half_blocks(backend, shape, high, deq):
 
 
 @pytest.mark.parametrize("scale", [0.1, -0.3, 1.0, 2.0**-24, 0.0, 65504.0])
-def test_casts_to_half(backend, scale):
+def test_casts_to_half(kernel_backend, scale):
     a, b = integers((7, 150)), integers((150, 7)).T
     assert_as_reference(cast_half, b, scale)
     assert_as_reference(add_deq_relu, a, b, scale)

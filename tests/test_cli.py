@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from conftest import ISAS
-from qk._backends import definitions
 from qk._cli import main
+from qk._ops.backends import definitions
 
 
 def python(*arguments, **environment):

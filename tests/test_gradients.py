@@ -122,7 +122,7 @@ def test_lsq_equals_autograd_through_a_straight_through_round(backend, shape, op
 
 
 @pytest.mark.parametrize("rounding", ROUNDINGS)
-def test_lsq_in_every_rounding_mode(backend, rounding):
+def test_lsq_in_every_rounding_mode(kernel_backend, rounding):
     x = floats((5, 100), finite=True)
     assert_lsq_as_reference(
         torch.randn_like(x), x, scales((5,)), torch.tensor(1.5), axis=0, rounding=rounding

@@ -52,7 +52,7 @@ def check_every_op(shape, order, scale, zero_point, dtype=torch.float32, **optio
     ],
 )
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)], ids=["contiguous", "channels_last"])
-def test_per_channel(backend, shape, axis, order):
+def test_per_channel(kernel_backend, shape, axis, order):
     channels = (shape[axis],)
     check_every_op(shape, order, scales(channels), zero_points(channels), axis=axis)
     bias, x = integers(channels) >> 16, permuted(integers(shape), order)
@@ -75,7 +75,7 @@ def test_per_channel(backend, shape, axis, order):
     ],
 )
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)], ids=["rows", "columns"])
-def test_per_block(backend, shape, block_size, order):
+def test_per_block(kernel_backend, shape, block_size, order):
     grid = [
         1 if block == -1 else math.ceil(size / block) for size, block in zip(shape, block_size, strict=True)
     ]
@@ -113,7 +113,7 @@ def layouts(draw):
 
 @settings(max_examples=120)
 @given(layouts(), st.sampled_from(FLOATS), st.integers(0, 2**16))
-def test_any_layout(backend, layout, dtype, seed):
+def test_any_layout(kernel_backend, layout, dtype, seed):
     torch.manual_seed(seed)
     shape, (scale_shape, zero_point_shape), orders, block_size = layout
     scale, zero_point = (
@@ -164,11 +164,15 @@ def test_parameters_may_be_views(backend):
     x, scale, zero_point = floats((6, 40), finite=True), scales((12,))[1::2], zero_points((1,)).expand(6)
     expected = qk.fake_quant(x, scale.contiguous(), zero_point.contiguous(), axis=0)
     assert_same_bits(qk.fake_quant(x, scale, zero_point, axis=0), expected)
+
+
+def test_learned_parameters_may_be_views(kernel_backend):
+    x, scale, zero_point = floats((6, 40), finite=True), scales((12,))[1::2], zero_points((1,)).expand(6)
     assert_lsq_as_reference(torch.randn(6, 40), x, scale, zero_point, axis=0)
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (0, 3), (3, 0, 2), (1, 1, 1)])
-def test_empty_and_zero_dimensional(backend, shape):
+def test_empty_and_zero_dimensional(kernel_backend, shape):
     check_every_op(shape, tuple(range(len(shape))), torch.tensor(0.5), torch.tensor(1))
     if shape:
         check_every_op(shape, tuple(range(len(shape))), scales(shape[:1]), None, axis=0)

@@ -6,8 +6,10 @@ import pytest
 import torch
 
 import qk  # noqa: F401
+from qk._formats import Format
 from support import (
     FLOATS,
+    ROUNDINGS,
     assert_as_reference,
     assert_lsq_as_reference,
     assert_same_bits,
@@ -47,21 +49,36 @@ def observed(*batches, **options):
 def assert_steps_as_reference(batches, granularity, step=None, **options):
     """Fused, and observing alone, against the reference's two steps."""
     step = step or {}
+    gate, rounding = (
+        step.get("fake_quant_enabled"),
+        {name: step[name] for name in ("rounding", "divide") if name in step},
+    )
+    in_format = {name: value for name, value in options.items() if name in Format._fields}
+    beside_format = {name: value for name, value in options.items() if name not in in_format}
+    format = Format.of(torch.int32, **{"quant_min": -128, "quant_max": 127, **in_format, **rounding})
     fused, alone = (fresh(state_shape(batches[0], **granularity)) for _ in range(2))
     expected = [tensor.cpu().clone() for tensor in fused]
     for x in batches:
-        y, mask = ops._observe_fake_quant(x, *fused, with_mask=True, **granularity, **options, **step)
+        y, mask = ops._observe_fake_quant(
+            x,
+            *fused,
+            fake_quant_enabled=gate,
+            with_mask=True,
+            format=format.name,
+            **granularity,
+            **beside_format,
+        )
         ops.observe(x, *alone, **granularity, **options)
         by_reference(ops.observe, x, *expected, **granularity, **options)
         expected_y, expected_mask = by_reference(
             ops._fake_quant_with_mask,
             x,
             *expected[2:],
-            options.get("quant_min", -128),
-            options.get("quant_max", 127),
+            format.quant_min,
+            format.quant_max,
             relu=options.get("relu", False),
-            divide=step.get("divide", False),
-            enabled=step.get("fake_quant_enabled"),
+            enabled=gate,
+            **rounding,
             **granularity,
         )
         results = zip(
@@ -108,14 +125,14 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("transposed", [False, True])
-def test_layouts(backend, layout, transposed):
+def test_layouts(kernel_backend, layout, transposed):
     shape, granularity = LAYOUTS[layout]
     order = list(range(len(shape)))[:: -1 if transposed else 1]
     batches = [noisy(shape).permute(order).contiguous().permute(order) for _ in range(2)]
     assert_steps_as_reference(batches, granularity, update="average", averaging_constant=0.3)
 
 
-def test_views(backend):
+def test_views(kernel_backend):
     base = noisy((6, 8, 10))
     for x in (base[:, 3:], base[..., ::2], base[:1].expand(4, 8, 10), base.flatten()[1:81].view(2, 4, 10)):
         assert_steps_as_reference([x], {"axis": 1})
@@ -123,7 +140,7 @@ def test_views(backend):
 
 @pytest.mark.parametrize("update", UPDATES)
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_dtypes_and_extremes(backend, update, dtype):
+def test_dtypes_and_extremes(kernel_backend, update, dtype):
     batches = [floats((70, 3), dtype) for _ in range(3)]
     assert_steps_as_reference(batches, {"axis": 0}, update=update, averaging_constant=0.9)
     assert_steps_as_reference([floats((3, 70), dtype)], {"axis": 0}, update=update, symmetric_zero_point=0)
@@ -143,7 +160,7 @@ def test_dtypes_and_extremes(backend, update, dtype):
     ],
     ids=str,
 )
-def test_options(backend, options):
+def test_options(kernel_backend, options):
     assert_steps_as_reference([noisy((40, 2)) for _ in range(3)], {"axis": 0}, **options)
     assert_steps_as_reference([noisy((300,)) for _ in range(2)], {}, **options, eps=torch.tensor([0.25]))
 
@@ -196,13 +213,18 @@ def test_latest_ignores_what_the_state_holds(backend):
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int64])
 @pytest.mark.parametrize("granularity", [{}, {"axis": 0}], ids=str)
-def test_switches(backend, dtype, granularity):
+def test_switches(kernel_backend, dtype, granularity):
     x = noisy((5, 70))
     for observing in (0, 1):
         for quantizing in (0, 1):
             step = {"fake_quant_enabled": flag(quantizing, dtype)}
             assert_steps_as_reference([x], granularity, step, enabled=flag(observing, dtype))
 
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int64])
+@pytest.mark.parametrize("granularity", [{}, {"axis": 0}], ids=str)
+def test_with_both_switches_off_nothing_happens(backend, dtype, granularity):
+    x = noisy((5, 70))
     state = fresh(state_shape(x, **granularity))
     y, mask = ops._observe_fake_quant(
         x, *state, **granularity, enabled=flag(0, dtype), fake_quant_enabled=flag(0, dtype)
@@ -215,14 +237,31 @@ def test_switches(backend, dtype, granularity):
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("relu", [False, True])
 @pytest.mark.parametrize("on", [0, 1])
-def test_gated_fake_quant(backend, dtype, relu, on):
+def test_gated_fake_quant(kernel_backend, dtype, relu, on):
     x, parameters = floats((7, 101), dtype), (scales((7,)), zero_points((7,)))
     options = {"axis": 0, "enabled": flag(on), "relu": relu}
-    y, _ = assert_as_reference(ops._fake_quant_with_mask, x, *parameters, **options, divide=True)
-    plain = x.relu() + 0.0 if relu else x
-    assert_same_bits(y, ops.fake_quant(plain, *parameters, axis=0, divide=True) if on else plain)
+    assert_as_reference(ops._fake_quant_with_mask, x, *parameters, **options, divide=True)
     tame = torch.randn(7, 101).mul(9).to(dtype)
     assert_lsq_as_reference(torch.randn_like(tame), tame, *parameters, **options)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("relu", [False, True])
+@pytest.mark.parametrize("on", [0, 1])
+def test_gated_is_relu_and_then_fake_quant(backend, dtype, relu, on):
+    x, parameters = floats((7, 101), dtype), (scales((7,)), zero_points((7,)))
+    y, _ = ops._fake_quant_with_mask(x, *parameters, axis=0, divide=True, enabled=flag(on), relu=relu)
+    plain = x.relu() + 0.0 if relu else x
+    assert_same_bits(y, ops.fake_quant(plain, *parameters, axis=0, divide=True) if on else plain)
+
+
+@pytest.mark.parametrize("rounding", ROUNDINGS)
+@pytest.mark.parametrize("divide", [False, True])
+def test_the_fused_step_rounds_as_its_format_says(kernel_backend, rounding, divide):
+    """Fixed ranges keep the ties as ties. The first layout takes the GPUs' kernel for rows."""
+    step, fixed = {"rounding": rounding, "divide": divide}, {"range_min": -32.0, "range_max": 31.75}
+    assert_steps_as_reference([floats((5, 64))], {"axis": 0}, step, **fixed)
+    assert_steps_as_reference([floats((64, 5), step=0.3)], {"axis": 1}, step, range_min=-38.4, range_max=38.1)
 
 
 @pytest.mark.parametrize("learned", [False, True])

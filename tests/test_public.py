@@ -16,8 +16,8 @@ MODULES = [
     "qk",
     "qk.ascend",
     *(f"qk.quantization{part}" for part in ("", ".config", ".patterns", ".spec")),
+    "qk.deploy",
 ]
-NEVER_CONSTRUCTED = ("Comparison", "IntegerLayer")  # users only receive these
 
 
 def signature(function):
@@ -31,6 +31,11 @@ def is_ours(owner):
     return owner.__module__.split(".")[0] == "qk"
 
 
+def is_constructed(cls):
+    """Users only receive what `qk.deploy` has, but for a runtime of their own."""
+    return not cls.__module__.startswith("qk.deploy.") or cls.__name__ == "Runtime"
+
+
 def describe_class(name, cls, exported):
     if issubclass(cls, enum.Enum):
         yield from (f"{name}.{member.name} = {member.value!r}" for member in cls)
@@ -41,7 +46,7 @@ def describe_class(name, cls, exported):
         for key, field in cls.model_fields.items():
             plain = not field.is_required() and field.default_factory is None
             yield f"{name}.{key}" + (f" = {field.default!r}" if plain else "")
-    elif cls.__name__ not in NEVER_CONSTRUCTED and cls.__init__ is not object.__init__:
+    elif is_constructed(cls) and cls.__init__ is not object.__init__:
         yield name + signature(cls.__init__)
     inherited = {ancestor for base in bases for ancestor in base.__mro__}
     owners = [base for base in cls.__mro__ if is_ours(base) and base not in inherited]
@@ -88,4 +93,6 @@ def test_public_names_and_signatures():
 
 
 if __name__ == "__main__":
-    PINNED.write_text("".join(f"{line}\n" for line in describe()))
+    pinned = PINNED.read_text().splitlines()
+    new = [line for line in describe() if line not in pinned]
+    PINNED.write_text("".join(f"{line}\n" for line in (*pinned, *new)))

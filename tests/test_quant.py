@@ -25,7 +25,7 @@ with_mask = torch.ops.qk._fake_quant_with_mask
 
 @pytest.mark.parametrize("rounding", ROUNDINGS)
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_quant_and_fake_quant(backend, dtype, rounding):
+def test_quant_and_fake_quant(kernel_backend, dtype, rounding):
     x = floats((1500,), dtype)
     for divide, scale in [(False, 0.25), (True, 0.25), (False, 0.3), (True, 0.3)]:
         options = {"rounding": rounding, "divide": divide}
@@ -38,7 +38,7 @@ def test_quant_and_fake_quant(backend, dtype, rounding):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("container", INTEGERS)
-def test_dequant(backend, container, dtype):
+def test_dequant(kernel_backend, container, dtype):
     x = integers((1500,), container)
     for scale in (0.3, -7.0, 0.0, 1e-41, 3e36, math.inf):
         for zero_point in (None, 3, INT32_MIN, INT32_MAX):
@@ -48,7 +48,7 @@ def test_dequant(backend, container, dtype):
 @pytest.mark.parametrize(
     "size", [0, 1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 1023, 1025, 32769]
 )
-def test_sizes_around_the_vector_width(backend, size):
+def test_sizes_around_the_vector_width(kernel_backend, size):
     x, scale = floats((size,)), torch.tensor(0.25)
     assert_as_reference(qk.quant, x, scale, 1)
     assert_as_reference(with_mask, x, scale)
@@ -61,7 +61,7 @@ def test_sizes_around_the_vector_width(backend, size):
     "zero_point", [2**20, -(2**20), 2**20 + 1, 2**24 + 1, -(2**24) - 1, INT32_MIN, INT32_MAX]
 )
 @pytest.mark.parametrize("rounding", ["half_even", "half_up"])
-def test_a_zero_point_need_not_fit_the_output(backend, zero_point, rounding):
+def test_a_zero_point_need_not_fit_the_output(kernel_backend, zero_point, rounding):
     near = (torch.arange(-600, 600, dtype=torch.float64) / 2 - zero_point).float()
     x = torch.cat([near, near * 2, floats((300,), step=1)])
     for dtype in INTEGERS:
@@ -70,13 +70,13 @@ def test_a_zero_point_need_not_fit_the_output(backend, zero_point, rounding):
 
 
 @pytest.mark.parametrize("zero_point", [0, 2**23, -(2**23)])
-def test_fake_quant_at_its_widest(backend, zero_point):
+def test_fake_quant_at_its_widest(kernel_backend, zero_point):
     x = torch.cat([torch.arange(-8, 8) / 2 + centre * 2.0**23 for centre in range(-3, 4)])
     assert_as_reference(with_mask, x, torch.tensor(1.0), torch.tensor(zero_point), -(2**23), 2**23)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_every_16_bit_float(backend, dtype):
+def test_every_16_bit_float(kernel_backend, dtype):
     x = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
     assert_as_reference(qk.quant, x, 2.0**-24, dtype=torch.int32)
     assert_as_reference(qk.fake_quant, x, 0.013, 0, -(2**23), 2**23)
@@ -86,7 +86,7 @@ def test_every_16_bit_float(backend, dtype):
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS])
-def test_scale_dtypes(backend, dtype):
+def test_scale_dtypes(kernel_backend, dtype):
     for data in (torch.float32, torch.float64):
         assert_as_reference(qk.fake_quant, floats((5, 40), data), scales((5,), dtype), axis=0)
 

@@ -42,7 +42,7 @@ def int32(values):
 
 @pytest.mark.parametrize("rounding", ROUNDINGS)
 @pytest.mark.parametrize("arithmetic", ARITHMETICS)
-def test_every_arithmetic_and_rounding(backend, arithmetic, rounding):
+def test_every_arithmetic_and_rounding(kernel_backend, arithmetic, rounding):
     x, options = integers((700,)), {"arithmetic": arithmetic, "rounding": rounding}
     for ratio in RATIOS:
         assert_as_reference(qk.requant, x, ratio / 4, None, 0.25, -3, **options)
@@ -59,7 +59,7 @@ def test_every_arithmetic_and_rounding(backend, arithmetic, rounding):
 
 @pytest.mark.parametrize("arithmetic", ARITHMETICS)
 @pytest.mark.parametrize("x_dtype", INTEGERS)
-def test_every_dtype(backend, x_dtype, arithmetic):
+def test_every_dtype(kernel_backend, x_dtype, arithmetic):
     x = integers((300,), x_dtype)
     for dtype in INTEGERS:
         for options in ({}, {"quant_min": 5, "quant_max": 100}, {"clamp": False}):
@@ -69,7 +69,7 @@ def test_every_dtype(backend, x_dtype, arithmetic):
 
 
 @pytest.mark.parametrize("arithmetic", ARITHMETICS)
-def test_offsets_at_the_ends_of_int32(backend, arithmetic):
+def test_offsets_at_the_ends_of_int32(kernel_backend, arithmetic):
     ends = [INT32_MIN, -(2**24) - 1, -(2**20), -1, 0, 2**20, 2**20 + 1, INT32_MAX]
     bias, input_zero_point, output_zero_point = torch.cartesian_prod(*[int32(ends)] * 3).T
     x = torch.cat([int32(ends).expand(len(bias), -1), integers((len(bias), 9))], dim=1)
@@ -84,7 +84,7 @@ def test_offsets_at_the_ends_of_int32(backend, arithmetic):
 
 @pytest.mark.parametrize("double_round", [False, True])
 @pytest.mark.parametrize("rounding", [None, *ROUNDINGS])
-def test_requant_fixed_at_every_shift(backend, rounding, double_round):
+def test_requant_fixed_at_every_shift(kernel_backend, rounding, double_round):
     multipliers = [0, 1, 3, 12345, 2**29, 2**30 - 1, 2**30, 2**30 + 1, 1518500250, INT32_MAX]
     options = {"axis": 0, "rounding": rounding, "double_round": double_round}
     for first_shift in (0, 34):
@@ -153,7 +153,7 @@ def test_the_scalar_overload(backend):
     )
 
 
-def test_parameters_along_different_axes(backend):
+def test_parameters_along_different_axes(kernel_backend):
     per_token, per_channel = torch.rand(3, 5, 1, dtype=torch.float64) / 100, torch.rand(40) + 0.5
     assert_as_reference(
         qk.requant, integers((1, 5, 40)), per_token[:1], None, per_channel, 1, axis=-1, bias=integers((40,))

@@ -7,40 +7,21 @@ from the same parts.
 
 from __future__ import annotations
 
-import triton.language as tl
-
-from qk._backends.kernels import Outputs
-from qk._plan import Call, dtype_name
+from qk._ops.backends.kernels import Outputs
+from qk._ops.plan import Call
 
 from .ascend import ADD_DEQ_RELU, CAST_HALF, run_cast_deq
 from .elementwise import run_formula
-from .formula import Options
+from .formula import Options, options_of
 from .lsq import run_lsq
 from .nest import nest_of
 from .observe_groups import observe_groups
 from .observe_rows import has_rows, observe_rows
-from .quant import DEQUANT, FAKE_QUANT, QUANT, bounds_and_gate, gate_of
+from .quant import DEQUANT, FAKE_QUANT, QUANT, bounds_and_gate
 from .requant import REQUANT
 from .straight_through import run_straight_through
 
 __all__ = ["run"]
-
-
-def _options(call: Call) -> Options:
-    job = call.job
-    double = "float64" in (job.arithmetic, job.dtype, dtype_name(call.inputs[0].dtype))
-    return Options(
-        real=tl.float64 if double else tl.float32,
-        rounding=tl.constexpr(job.rounding),
-        arithmetic=job.arithmetic,
-        divide=job.divide,
-        presplit=call.op == "requant_fixed",
-        wrap=job.overflow != "none",
-        relu=call.arguments.get("relu", False),
-        gated=gate_of(call) is not None,
-        update=job.update,
-        symmetric=call.arguments.get("symmetric_zero_point") is not None,
-    )
 
 
 def _fake_quant(call: Call, outputs: Outputs, options: Options) -> None:
@@ -58,21 +39,21 @@ def _observe(call: Call, outputs: Outputs, options: Options) -> None:
 
 def run(call: Call, outputs: Outputs) -> None:
     """Fills the outputs, on the current stream of their device, without waiting for it."""
-    options, bounds = _options(call), (call.job.quant_min, call.job.quant_max)
-    match call.op:
-        case "requant" | "requant_fixed":
+    options, bounds = options_of(call), (call.job.quant_min, call.job.quant_max)
+    match call.job.kernel:
+        case "requant":
             run_formula(call, outputs, REQUANT, options, *bounds)
         case "quant":
             run_formula(call, outputs, QUANT, options, *bounds)
         case "dequant":
             run_formula(call, outputs, DEQUANT, options)
-        case "fake_quant" | "gated_fake_quant" | "_fake_quant_with_mask":
+        case "fake_quant":
             _fake_quant(call, outputs, options)
-        case "observe" | "_observe_fake_quant":
+        case "observe":
             _observe(call, outputs, options)
-        case "_straight_through":
+        case "straight_through":
             run_straight_through(call, outputs)
-        case "_lsq":
+        case "lsq":
             run_lsq(call, outputs, options)
         case "cast_deq":
             run_cast_deq(call, outputs)
@@ -80,7 +61,11 @@ def run(call: Call, outputs: Outputs) -> None:
             half_scale = call.job.constants[0]
             assert half_scale is not None
             run_formula(
-                call, outputs, CAST_HALF if call.op == "cast_half" else ADD_DEQ_RELU, options, half_scale
+                call,
+                outputs,
+                CAST_HALF if call.job.kernel == "cast_half" else ADD_DEQ_RELU,
+                options,
+                half_scale,
             )
         case _:
-            raise NotImplementedError(f"qk.{call.op} has no Triton kernel")
+            raise NotImplementedError(f"qk.{call.op.name} has no Triton kernel")

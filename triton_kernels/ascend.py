@@ -5,8 +5,8 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from qk._backends.kernels import Outputs
-from qk._plan import Call
+from qk._ops.backends.kernels import Outputs
+from qk._ops.plan import Call
 
 from .arithmetic import ascend_level, ascend_ratio
 from .formula import Formula

@@ -14,8 +14,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qk import _plan
-from qk._backends.kernels import Outputs
+from qk._ops import results
+from qk._ops.backends.kernels import Outputs
+from qk._ops.plan import Call
 
 from .formula import Formula, Options
 from .launch import ceil_div, launch, tile_side
@@ -165,12 +166,12 @@ def _span_and_pitch(nest: Nest, size: int, columns: int) -> tuple[int, int]:
 
     def pitch_for(period: int) -> int:
         # A whole number of tiles, unless the row is so long that its one short tile does not matter.
-        least = math.lcm(period, _plan.MASK_BITS)
+        least = math.lcm(period, results.MASK_BITS)
         return least if least >= 64 * columns else math.lcm(period, columns)
 
     # The parameters repeat along each loop that moves none of them. Failing that, the array is a single row.
     repeats = [(loop.pitch * loop.extent, pitch_for(loop.pitch)) for loop in nest if not any(loop.strides)]
-    choices = [(span, pitch) for span, pitch in repeats if span == size or span % _plan.MASK_BITS == 0]
+    choices = [(span, pitch) for span, pitch in repeats if span == size or span % results.MASK_BITS == 0]
     choices.append((size, ceil_div(size, columns) * columns))
     return max(choices, key=lambda choice: choice[0] / choice[1])
 
@@ -194,12 +195,12 @@ def _tiling(nest: Nest, size: int) -> _Tiling:
     span, pitch = _span_and_pitch(nest, size, columns)
     rows, columns = tile_side(rows, ceil_div(span, pitch * _TILES_PER_BAND)), tile_side(columns, pitch)
     strips, bands = ceil_div(pitch, columns), ceil_div(span, pitch * rows * _TILES_PER_BAND)
-    planes = Planes(pack(span), pack(pitch // _plan.MASK_BITS), pack_divisor(strips), pack_divisor(bands))
+    planes = Planes(pack(span), pack(pitch // results.MASK_BITS), pack_divisor(strips), pack_divisor(bands))
     return _Tiling(by_columns, size // span * bands * strips, (planes,), (rows, columns, _TILES_PER_BAND))
 
 
 def run_formula(
-    call: _plan.Call, outputs: Outputs, formula: Formula, options: Options, *others: int | float | Parameter
+    call: Call, outputs: Outputs, formula: Formula, options: Options, *others: int | float | Parameter
 ) -> None:
     """`formula.prepare` is given the call's parameters, and then `others`."""
     nest, inputs = nest_of(call), tuple(call.inputs)

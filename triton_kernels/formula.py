@@ -8,21 +8,52 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from qk._ops.plan import Call, dtype_name
+from qk._ops.table import OPS
+
+# The ops' bool arguments, such as divide and relu. A kernel learns of its mask from its own arguments.
+_SWITCHES = {
+    name for op in OPS.values() for name, value in op.defaults.items() if isinstance(value, bool)
+} - {"with_mask"}
+
 
 @dataclass(frozen=True)
 class Options:
-    """What a formula is compiled for. Nothing here may depend on a size or on a parameter's value."""
+    """What a formula is compiled for. Nothing here may depend on a size or on a parameter's value.
+
+    Each bool argument of any op is an attribute too, and is False for the ops that lack it.
+    """
 
     real: tl.dtype  # the working precision
     rounding: tl.constexpr  # a name, wrapped because Triton 3.6 cannot pass a bare string to a function
     arithmetic: str
-    divide: bool  # x / s, not x * (1 / s)
     presplit: bool  # requant is given a multiplier and a shift, not two scales
     wrap: bool
-    relu: bool  # fake_quant and observe see max(x, 0)
     gated: bool  # fake_quant was given a switch
     update: str  # an observer's
     symmetric: bool
+    switched_on: tuple[str, ...]
+
+    def __getattr__(self, name: str) -> bool:
+        if name not in _SWITCHES:
+            raise AttributeError(name)
+        return name in self.switched_on
+
+
+def options_of(call: Call) -> Options:
+    job = call.job
+    double = "float64" in (job.arithmetic, job.dtype, dtype_name(call.inputs[0].dtype))
+    return Options(
+        real=tl.float64 if double else tl.float32,
+        rounding=tl.constexpr(job.rounding),
+        arithmetic=job.arithmetic,
+        presplit="multiplier" in call.arguments,
+        wrap=job.overflow != "none",
+        gated=call.gate is not None,
+        update=job.update,
+        symmetric=call.arguments.get("symmetric_zero_point") is not None,
+        switched_on=tuple(sorted(name for name in _SWITCHES if call.arguments.get(name))),
+    )
 
 
 class Formula(NamedTuple):

@@ -10,14 +10,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qk._backends.kernels import Outputs
-from qk._plan import Call
+from qk._ops.backends.kernels import Outputs
+from qk._ops.plan import Call
 
-from .cut import Cut, Tiles, blocks_of, cut_up, place_members, share_of
 from .formula import Options
 from .launch import launch
 from .nest import coordinate, nest_of, offset
 from .parameters import Parameters, look_up, parameters_of
+from .partition import Partition, Tiles, blocks_of, partition_of, place_members, share_of
 from .quant import bounds_and_gate, count_steps, gated, over_scale, passes, prepare_fake_quant, rectify
 from .tile import load, store
 from .words import unpack
@@ -49,7 +49,7 @@ def lsq(
     result: tl.tensor,
     sums: tl.tuple,
     parameters: Parameters,
-    cut: Cut,
+    partition: Partition,
     OPTIONS: tl.constexpr,
     OWNERS: tl.constexpr,
     MEMBERS: tl.constexpr,
@@ -57,7 +57,7 @@ def lsq(
     UNIFORM: tl.constexpr,
 ) -> None:
     """Fills one row of `sums` for each slice. UNIFORM says that an owner's members share both parameters."""
-    share = share_of(cut, OWNERS, MEMBER_AXIS)
+    share = share_of(partition, OWNERS, MEMBER_AXIS)
     shared = prepare_fake_quant(look_up(parameters, share.first), OPTIONS)
 
     lanes = tl.expand_dims(tl.arange(0, MEMBERS), 1 - MEMBER_AXIS)
@@ -65,7 +65,7 @@ def lsq(
     scale_sum, zero_point_sum = zeros, zeros
     start = share.start
     while start < share.end:
-        index, valid = place_members(cut, share, start + lanes)
+        index, valid = place_members(partition, share, start + lanes)
         fields = shared if UNIFORM else prepare_fake_quant(look_up(parameters, index), OPTIONS)
         for_x, for_scale, for_zero_point = _gradients(
             load(x, index, valid), load(grad, index, valid), fields, OPTIONS
@@ -79,7 +79,7 @@ def lsq(
     coordinates = [coordinate(share.first, axis) for axis in parameters.axes]
     for p in tl.static_range(2):
         if sums[p] is not None:
-            row = sums[p] + share.slice_number * unpack(cut.owners.size) + tl.zeros_like(share.owner)
+            row = sums[p] + share.slice_number * unpack(partition.owners.size) + tl.zeros_like(share.owner)
             total = tl.sum((scale_sum, zero_point_sum)[p], MEMBER_AXIS, keep_dims=True)
             tl.store(row + offset(coordinates, parameters.each[p].strides), total, share.exists)
 
@@ -95,13 +95,13 @@ def run_lsq(call: Call, outputs: Outputs, options: Options) -> None:
             by_blocks.setdefault(blocks_of(nest, p), {})[p] = in_memory_order
 
     for blocks, sums in by_blocks.items():
-        cut, owner_tiles, slices, shape = cut_up(nest, blocks, _TILES)
+        partition, owner_tiles, slices, shape = partition_of(nest, blocks, _TILES)
         partial = {
             p: total if slices == 1 else total.new_empty(slices, len(total)) for p, total in sums.items()
         }
         uniform = all(p in sums or not any(loop.strides[p] for loop in nest) for p in range(2))
         arrays = x, grad, outputs.result if 0 in sums else None, (partial.get(0), partial.get(1))
-        launch(lsq, owner_tiles * slices, x.device, *arrays, parameters, cut, options, *shape, uniform)
+        launch(lsq, owner_tiles * slices, x.device, *arrays, parameters, partition, options, *shape, uniform)
         if slices > 1:
             for p, total in sums.items():
                 torch.sum(partial[p], 0, out=total)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from qk._plan import Call
+from qk._ops.plan import Call
 
 from .words import Divisor, quotient, remainder, unpack
 

@@ -10,14 +10,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qk._plan import Call
+from qk._ops.plan import Call
 
-from .cut import ENOUGH_PROGRAMS, Cut, Tiles, blocks_of, cut_up, place_members, share_of
 from .formula import Options
 from .launch import INTERPRETED, ceil_div, launch, tile_side
 from .nest import Nest, coordinate, offset
 from .observer import INF, Observer, ends_of, observer_of, step
 from .parameters import Parameter, axes_and_strides, read_single
+from .partition import ENOUGH_PROGRAMS, Partition, Tiles, blocks_of, partition_of, place_members, share_of
 from .tile import load
 from .words import pack, unpack
 
@@ -55,16 +55,16 @@ def group_ranges(
     groups: tl.tensor,
     axes: tl.tuple,
     strides: tl.tuple,
-    cut: Cut,
+    partition: Partition,
     OWNERS: tl.constexpr,
     MEMBERS: tl.constexpr,
     MEMBER_AXIS: tl.constexpr,
     PACK: tl.constexpr,
     BUNDLED: tl.constexpr,
 ) -> None:
-    """The cut counts in packs. BUNDLED says that each element of a pack is in a group of its own."""
+    """The partition counts in packs. BUNDLED says that each element of a pack is in a group of its own."""
     if read_single(enabled) != 0:
-        share = share_of(cut, OWNERS, MEMBER_AXIS)
+        share = share_of(partition, OWNERS, MEMBER_AXIS)
         lanes, places = (
             tl.expand_dims(tl.arange(0, MEMBERS), 1 - MEMBER_AXIS),
             tl.arange(0, PACK)[None, None, :],
@@ -72,7 +72,7 @@ def group_ranges(
         low = tl.full(((share.owner + lanes)[:, :, None] + places).shape, INF, tl.float32)
         high, start = -low, share.start
         while start < share.end:
-            index, valid = place_members(cut, share, start + lanes)
+            index, valid = place_members(partition, share, start + lanes)
             ends = ends_of(load(x, index[:, :, None] * PACK + places, valid[:, :, None]), valid[:, :, None])
             low, high = tl.minimum(low, ends[0]), tl.maximum(high, ends[1])
             start += MEMBERS
@@ -111,11 +111,13 @@ def _of_groups(x: Tensor, observer: Observer, nest: Nest) -> Tensor:
         inner._replace(extent=inner.extent // size),
         *(loop._replace(pitch=loop.pitch // size) for loop in outer),
     )
-    cut, owner_tiles, slices, shape = cut_up(in_packs, (ceil_div(run, size), *blocks), _TILES[size])
+    partition, owner_tiles, slices, shape = partition_of(
+        in_packs, (ceil_div(run, size), *blocks), _TILES[size]
+    )
 
     groups, (axes, strides) = observer.state[0].numel(), axes_and_strides(nest)
     ranges = observer.state[0].new_empty(slices, 2, groups)
-    arguments = x, ranges, observer.enabled, pack(groups), axes, strides[0], cut
+    arguments = x, ranges, observer.enabled, pack(groups), axes, strides[0], partition
     launch(group_ranges, owner_tiles * slices, x.device, *arguments, *shape, size, run == 1)
     return ranges
 

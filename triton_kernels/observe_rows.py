@@ -9,8 +9,9 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from qk import _plan
-from qk._backends.kernels import Outputs
+from qk._ops import results
+from qk._ops.backends.kernels import Outputs
+from qk._ops.plan import Call
 
 from .formula import Options
 from .launch import ceil_div, launch, tile_side
@@ -76,13 +77,13 @@ def has_rows(nest: Nest) -> bool:
         return False
     row, down = nest
     in_order = (row.strides[0], down.strides[0], down.blocks[0]) == (0, 1, 1)
-    return in_order and row.extent % _plan.MASK_BITS == 0 and row.extent <= _LONGEST
+    return in_order and row.extent % results.MASK_BITS == 0 and row.extent <= _LONGEST
 
 
-def observe_rows(call: _plan.Call, nest: Nest, outputs: Outputs, options: Options) -> None:
+def observe_rows(call: Call, nest: Nest, outputs: Outputs, options: Options) -> None:
     (x,), (length, rows) = call.inputs, (loop.extent for loop in nest)
     columns = max(width for width in _WIDTHS if width <= length)
     tile_rows = tile_side(_AREA // columns, rows)
     arguments = x, outputs.result, outputs.mask, observer_of(call), bounds_and_gate(call)
-    sizes = pack(rows), pack(length // _plan.MASK_BITS)
+    sizes = pack(rows), pack(length // results.MASK_BITS)
     launch(fused_rows, ceil_div(rows, tile_rows), x.device, *arguments, *sizes, options, tile_rows, columns)

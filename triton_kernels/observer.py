@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qk._plan import Call
+from qk._ops.plan import Call
 
 from .lanes import divide
 from .parameters import Parameter, by_value, read_single, single

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qk._plan import OBSERVING, Call
+from qk._ops.plan import Call
 
 from .lanes import widen
 from .nest import Axis, Nest, coordinate, offset
@@ -62,7 +62,7 @@ def parameters_of(call: Call, nest: Nest, *others: int | float | Parameter) -> P
     for tensor, constant, strides in zip(call.parameters, call.job.constants, all_strides, strict=False):
         if tensor is None:
             each.append(Parameter())
-        elif constant is None or call.op in OBSERVING:  # an observer changes what the planner read
+        elif constant is None or call.job.kernel == "observe":  # an observer changes what the planner read
             each.append(Parameter(tensor, strides))
         else:
             each.append(by_value(constant if tensor.is_floating_point() else int(constant), strides))

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from qk._plan import Call
+from qk._ops.plan import Call
 
 from .formula import Formula
 from .lanes import clamp, divide
@@ -52,13 +51,9 @@ def _dequant(inputs: tl.tuple, fields: tl.tuple, OPTIONS: tl.constexpr) -> tl.tu
     return (inputs[0].to(tl.int64) - zero_point).to(OPTIONS.real) * scale, True
 
 
-def gate_of(call: Call) -> Tensor | None:
-    return call.arguments.get("fake_quant_enabled", call.arguments.get("enabled"))
-
-
 def bounds_and_gate(call: Call) -> tuple[Parameter, ...]:
     """What `prepare_fake_quant` takes after the scale and the zero point."""
-    return by_value(call.job.quant_min), by_value(call.job.quant_max), single(call, gate_of(call), 1)
+    return by_value(call.job.quant_min), by_value(call.job.quant_max), single(call, call.gate, 1)
 
 
 @triton.jit

@@ -5,8 +5,8 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from qk._backends.kernels import Outputs
-from qk._plan import Call
+from qk._ops.backends.kernels import Outputs
+from qk._ops.plan import Call
 
 from .launch import ceil_div, launch, tile_side
 from .tile import MASK_BITS, Tile, flat_tile, is_whole, place, place_all

@@ -12,11 +12,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from qk import _plan
+from qk._ops import results
 
 from .lanes import narrow, widen
 
-MASK_BITS = tl.constexpr(_plan.MASK_BITS)
+MASK_BITS = tl.constexpr(results.MASK_BITS)
 
 
 class Tile(NamedTuple):

@@ -1,4 +1,4 @@
-// Element types, and how to read one element of any of them.
+// The dtypes of tensors, and how to read one element of any of them.
 #pragma once
 
 #include "core/float16.h"

@@ -23,18 +23,19 @@ void visit_forms(const Job& job, Visitor&& visit) {
   const bool float64 = job.streams.in_dtype == DType::kFloat64 || job.streams.out_dtype == DType::kFloat64;
   switch (job.op) {
     case Op::kQuant:
-      if (float64) return visit(Forms<Quant<double, true>>{});
-      return visit(Forms<Quant<float, false>, Quant<float, true>>{});
+      if (float64) return visit(Forms<Quant<Integers<double>, true>>{});
+      return visit(Forms<Quant<Integers<float>, false>, Quant<Integers<float>, true>>{});
     case Op::kDequant:
-      if (float64) return visit(Forms<Dequant<double, double>>{});
-      return visit(Forms<Dequant<float, int32_t>, Dequant<float, double>>{});
+      if (float64) return visit(Forms<Dequant<Integers<double>, double>>{});
+      return visit(Forms<Dequant<Integers<float>, int32_t>, Dequant<Integers<float>, double>>{});
     case Op::kObserve:
     case Op::kFakeQuant:
-      return float64 ? visit(Forms<FakeQuant<double>>{}) : visit(Forms<FakeQuant<float>>{});
+      return float64 ? visit(Forms<FakeQuant<Integers<double>>>{})
+                     : visit(Forms<FakeQuant<Integers<float>>>{});
     case Op::kStraightThrough:
       return float64 ? visit(Forms<StraightThrough<double>>{}) : visit(Forms<StraightThrough<int32_t>>{});
     case Op::kLsq:
-      return float64 ? visit(Forms<Lsq<double>>{}) : visit(Forms<Lsq<float>>{});
+      return float64 ? visit(Forms<Lsq<Integers<double>>>{}) : visit(Forms<Lsq<Integers<float>>>{});
     case Op::kCastDeq:
       return visit(Forms<CastDeq>{});
     case Op::kCastHalf:
@@ -75,13 +76,20 @@ TypeList<Types...> argument_types(Result (Class::*)(Types...) const);
 template <class Formula>
 using SourcesOf = decltype(argument_types(&Formula::prepare));
 
-// Formulas that take more than x, or give more than one value.
+template <template <class> class Template, class Formula>
+inline constexpr bool kIs = false;
+template <template <class> class Template, class Argument>
+inline constexpr bool kIs<Template, Template<Argument>> = true;
+
+// Formulas that take more than x, give more than one value, or can be switched off.
 template <class Formula>
 concept Adding = std::is_same_v<Formula, AddDeqRelu>;
 template <class Formula>
-concept Masking = std::is_same_v<Formula, StraightThrough<typename Formula::In>>;
+concept Masking = kIs<StraightThrough, Formula>;
 template <class Formula>
-concept Summing = std::is_same_v<Formula, Lsq<typename Formula::In>>;
+concept Summing = kIs<Lsq, Formula>;
+template <class Formula>
+concept Gated = kIs<FakeQuant, Formula>;
 
 template <class Result>
 concept HasFlag = requires(Result result) { result.inside; };

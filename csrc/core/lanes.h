@@ -33,15 +33,15 @@ template <class T>
 concept Number = std::is_arithmetic_v<T>;
 
 template <class Lanes>
-struct ElementOf {
-  using Type = typename Lanes::Element;
+struct LaneOf {
+  using Type = typename Lanes::Lane;
 };
 template <Number T>
-struct ElementOf<T> {
+struct LaneOf<T> {
   using Type = T;
 };
 template <class Lanes>
-using Element = typename ElementOf<Lanes>::Type;
+using Lane = typename LaneOf<Lanes>::Type;
 
 // As static_cast: floats must be integers in range to become integers, and integers keep their low bits.
 template <Number To, Number From>
@@ -106,8 +106,8 @@ QK_INLINE Lanes clamp(Lanes value, Bound lowest, Bound highest) {
 
 // `magnitude`, which is positive, with the sign of `sign`.
 template <class F>
-QK_INLINE F with_sign_of(F sign, Element<F> magnitude) {
-  using Real = Element<F>;
+QK_INLINE F with_sign_of(F sign, Lane<F> magnitude) {
+  using Real = Lane<F>;
   using Bits = std::conditional_t<sizeof(Real) == 4, int32_t, int64_t>;
   const auto sign_bit = reinterpret<Bits>(sign) & reinterpret<Bits>(-Real{0});
   return reinterpret<Real>(sign_bit | reinterpret<Bits>(magnitude));
@@ -135,7 +135,7 @@ QK_INLINE Sum<I> add_int32(I a, I b) {
 // Integer values of any width or precision, saturated to int32.
 template <class Lanes>
 QK_INLINE auto saturate_int32(Lanes value) {
-  using T = Element<Lanes>;
+  using T = Lane<Lanes>;
   if constexpr (std::is_same_v<T, float>) {
     constexpr float kHighest = 0x1.fffffep30f;  // INT32_MAX itself is not a float
     const auto inside = convert<int32_t>(clamp(value, -0x1p31f, kHighest));

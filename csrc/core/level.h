@@ -23,7 +23,7 @@ QK_INLINE Unclamped<I> unclamped(I level, const Options& o) {
 // R(t), for a t that int32 can hold.
 template <class F>
 QK_INLINE auto round_to_int32(F t, Rounding mode) {
-  if constexpr (sizeof(Element<F>) == 4) {
+  if constexpr (sizeof(Lane<F>) == 4) {
     if (mode == Rounding::kHalfEven) return nearest_int32(t);
   }
   return convert<int32_t>(round(t, mode));
@@ -42,7 +42,7 @@ QK_INLINE int32_t less_bias(int32_t zero_point) {
 // R(t) + zero_point, for any t but NaN.
 template <class F, class I>
 QK_INLINE I add_rounded(F t, Rounding mode, I zero_point_less_bias) {
-  if (sizeof(Element<F>) == 8 || mode != Rounding::kHalfEven) t = round(t, mode);
+  if (sizeof(Lane<F>) == 8 || mode != Rounding::kHalfEven) t = round(t, mode);
   return at_least(reinterpret<int32_t>(convert<float>(t) + float{kIntegerBias}), 0) + zero_point_less_bias;
 }
 

@@ -1,17 +1,18 @@
 // quant, dequant, fake_quant and fake_quant's gradients.
 //
 // Every formula in core/ has this shape:
-//   In            the element type that its inputs are loaded as
+//   In            the type that its inputs are loaded as
 //   Params<V>     what it needs per element, as V<T> fields; each_field visits them in step
 //   prepare(...)  Params from the op's parameters, once for the elements that share them
 //   operator()    the arithmetic, over any lane type
 #pragma once
 
-#include "core/level.h"
+#include "core/element.h"
 
 namespace qk {
 
-// t = x / s, as one division or as a product with the rounded reciprocal.
+// t = x / s, as one division or as a product with the rounded reciprocal. The product rounds twice, which can
+// move a t near a tie across it: with s = 0.3f, 2.25 / s is 7.4999995, but 2.25 * (1 / s) is 7.5.
 struct Divider {
   bool divide;
 
@@ -25,10 +26,11 @@ struct Divider {
   }
 };
 
-// clamp(R(t) + zero_point). A wide call forms the sum in double: one that must be rounded there lies beyond
-// the bounds before and after.
-template <class Real, bool kWide>
+// The code of x / s.
+template <class Element, bool kWide>
 class Quant {
+  using Real = typename Element::Real;
+
  public:
   using In = Real;
 
@@ -42,32 +44,27 @@ class Quant {
     visit(p.zero_point...);
   }
 
-  QK_INLINE explicit Quant(const Options& o) : divider_{o.divide}, options_(o) {}
+  QK_INLINE explicit Quant(const Options& o) : divider_{o.divide}, element_(o) {}
 
   QK_INLINE Params<Scalar> prepare(Real scale, int32_t zero_point) const {
-    return {divider_.factor(scale), kWide ? zero_point : less_bias(zero_point)};
+    return {divider_.factor(scale), Element::template prepare<kWide>(zero_point)};
   }
 
   template <class F>
   QK_INLINE auto operator()(F x, const auto& p) const {
-    F t = divider_(x, p.factor);
-    t = select(t == t, t, F(Real(0)));
-    if constexpr (kWide) {
-      const auto level = convert<double>(round(t, options_.rounding)) + convert<double>(p.zero_point);
-      return convert<int32_t>(clamp(level, double(options_.quant_min), double(options_.quant_max)));
-    } else {
-      return unclamped(add_rounded(t, options_.rounding, p.zero_point), options_);
-    }
+    return element_.template encode<kWide>(divider_(x, p.factor), p.zero_point);
   }
 
  private:
   Divider divider_;
-  Options options_;
+  Element element_;
 };
 
 // (x - zero_point) * s, the difference formed in `Difference`: int32 where it fits, else double.
-template <class Real, class Difference>
+template <class Element, class Difference>
 class Dequant {
+  using Real = typename Element::Real;
+
  public:
   using In = int32_t;
 
@@ -88,18 +85,18 @@ class Dequant {
   }
 
   QK_INLINE auto operator()(auto x, const auto& p) const {
-    return convert<Real>(convert<Difference>(x) - p.zero_point) * p.scale;
+    return Element::decode(x, p.zero_point) * p.scale;
   }
 };
 
 // fake_quant's bounds and zero points lie within +-kFakeQuantLimit, so all that matters is exact in float32.
 inline constexpr int32_t kFakeQuantLimit = 1 << 23;
 
-// dequant(quant(x)). Going through the level, and not clamping R(t) itself, turns -0 into the +0 that an
-// integer would give.
-template <class Real>
+// dequant(quant(x)), flagged where x's gradient gets through.
+template <class Element>
 class FakeQuant {
  public:
+  using Real = typename Element::Real;
   using In = Real;
 
   template <template <class> class V>
@@ -113,12 +110,7 @@ class FakeQuant {
   }
 
   QK_INLINE explicit FakeQuant(const Options& o)
-      : divider_{o.divide},
-        bypass_(o.bypass),
-        relu_(o.relu),
-        rounding_(o.rounding),
-        lowest_(o.quant_min),
-        highest_(o.quant_max) {}
+      : divider_{o.divide}, element_(o), bypass_(o.bypass), relu_(o.relu) {}
 
   QK_INLINE Params<Scalar> prepare(Real scale, int32_t zero_point) const {
     return {divider_.factor(scale), scale, Real(zero_point)};
@@ -127,7 +119,7 @@ class FakeQuant {
   template <class F>
   QK_INLINE auto operator()(F x, const auto& p) const {
     if (bypass_) return flagged(relu_ ? rectify(x) + Real(0) : x, passes(x));  // the sum makes -0 into +0
-    const auto steps = count_steps(divider_(rectify(x), p.factor), p);
+    const auto steps = element_.round_trip(divider_(rectify(x), p.factor), p.zero_point);
     return flagged(steps.value * p.scale, passes(x, steps.inside));
   }
 
@@ -147,21 +139,12 @@ class FakeQuant {
     return passes(x, F(Real(0)) == Real(0));
   }
 
-  // How many steps of the scale the clamped result lies from zero.
-  template <class F>
-  QK_INLINE auto count_steps(F t, const auto& p) const {
-    const F level = round(t, rounding_) + p.zero_point;
-    const F clamped = clamp(level, lowest_, highest_);
-    return flagged(clamped - p.zero_point, clamped == level);
-  }
-
   Divider divider_;
+  Element element_;
   bool bypass_;
 
  private:
   bool relu_;
-  Rounding rounding_;
-  Real lowest_, highest_;
 };
 
 // The gradient for x alone, from the saved mask. It only moves bits, so `Bits` may be any type of the width.
@@ -192,17 +175,17 @@ struct Gradients {
 // With y = steps * s, and rounding taken as the identity:
 //   inside the range   dy/dx = 1   dy/ds = steps - t   dy/dz = 0
 //   outside            dy/dx = 0   dy/ds = steps       dy/dz = -s
-template <class Real>
-class Lsq : public FakeQuant<Real> {
+template <class Element>
+class Lsq : public FakeQuant<Element> {
  public:
-  using FakeQuant<Real>::FakeQuant;
+  using FakeQuant<Element>::FakeQuant;
 
   template <class F>
   QK_INLINE Gradients<F> operator()(F x, F grad, const auto& p) const {
-    const F zero = Real(0);
+    const F zero = Lane<F>(0);
     if (this->bypass_) return {select(this->passes(x), grad, zero), zero, zero};
     const F t = this->divider_(this->rectify(x), p.factor);
-    const auto steps = this->count_steps(t, p);
+    const auto steps = this->element_.round_trip(t, p.zero_point);
     return {select(this->passes(x, steps.inside), grad, zero),
             grad * (steps.value - select(steps.inside, t, zero)),
             select(steps.inside, zero, zero - grad * p.scale)};

@@ -9,7 +9,7 @@ enum class Rounding : uint8_t { kHalfEven, kHalfAway, kHalfUp, kTowardZero, kFlo
 
 template <class F>
 QK_INLINE F round(F t, Rounding mode) {
-  using Real = Element<F>;
+  using Real = Lane<F>;
   switch (mode) {
     case Rounding::kHalfEven:
       return nearest_even(t);
@@ -36,7 +36,7 @@ QK_INLINE F round(F t, Rounding mode) {
 // when the remainder exceeds a threshold, so nothing is added that could overflow.
 template <class I>
 QK_INLINE I rounding_shift(I value, I shift, Rounding mode) {
-  using Int = Element<I>;
+  using Int = Lane<I>;
   const I down = value >> shift;
   const I mask = ~(I(Int{-1}) << shift);
   const I below_half = mask >> 1;

@@ -85,7 +85,7 @@ template <class Formula>
 inline constexpr Cases<> kCases;
 
 template <>
-inline constexpr auto kCases<FakeQuant<float>> =
+inline constexpr auto kCases<FakeQuant<Integers<float>>> =
     (kSameDType<kFloat32, kBFloat16, kFloat16>.either<&Case::divide>() + kRectified<kFloat32, kBFloat16>)
         .either<&Case::mask>();
 
@@ -93,14 +93,15 @@ template <>
 inline constexpr auto kCases<StraightThrough<int32_t>> = Cases<Case{kInt32, kInt32}.with(&Case::mask)>{};
 
 template <>
-inline constexpr auto kCases<Lsq<float>> = kSameDType<kFloat32>.either<&Case::divide>();
+inline constexpr auto kCases<Lsq<Integers<float>>> = kSameDType<kFloat32>.either<&Case::divide>();
 
 template <>
-inline constexpr auto kCases<Quant<float, false>> =
+inline constexpr auto kCases<Quant<Integers<float>, false>> =
     (kToBytes<kFloat32> + kToBytes<kBFloat16> + kToBytes<kFloat16>).either<&Case::divide>();
 
 template <>
-inline constexpr Cases<Case{kInt8, kFloat32}, Case{kUInt8, kFloat32}> kCases<Dequant<float, int32_t>>;
+inline constexpr Cases<Case{kInt8, kFloat32}, Case{kUInt8, kFloat32}>
+    kCases<Dequant<Integers<float>, int32_t>>;
 
 template <>
 inline constexpr auto kCases<Requant<FloatRatio<float>, false>> =

@@ -15,7 +15,7 @@ namespace {
 
 // Stores that go around the cache save reading the output first. That counts where it is most of the traffic.
 template <class Formula>
-inline constexpr bool kStreamsOutput = std::is_same_v<Formula, Dequant<float, int32_t>>;
+inline constexpr bool kStreamsOutput = std::is_same_v<Formula, Dequant<Integers<float>, int32_t>>;
 
 template <class Formula>
 class FormulaKernel final : public Kernel {

@@ -47,7 +47,7 @@ QK_INLINE void store_half_blocks(const Streams& s, int64_t at, Vec<int32_t> valu
 
 template <class Lanes>
 QK_INLINE void store_output(const Streams& s, int64_t at, Lanes value) {
-  using T = Element<Lanes>;
+  using T = Lane<Lanes>;
   const auto as = [&]<class Stored>(Stored, auto lanes) { store(static_cast<Stored*>(s.out) + at, lanes); };
   if constexpr (std::is_same_v<T, int32_t>) {
     if (s.half_block != HalfBlock::kNo) return store_half_blocks(s, at, value);

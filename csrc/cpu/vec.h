@@ -34,7 +34,7 @@ QK_INLINE Vec<T> each(Make make) {
 
 template <class T>
 struct Vec {
-  using Element = T;
+  using Lane = T;
   using Signed = std::conditional_t<sizeof(T) == 4, int32_t, int64_t>;
   using Mask = Vec<Signed>;  // each lane all ones or all zeros
 

@@ -41,8 +41,9 @@ struct Pass {
 
 // A member is a Pack or, with kCount of 1, an element.
 template <class Real, int kCount>
-__device__ __forceinline__ void add_member(const Streams& s, int64_t index, const Lsq<Real>& formula,
-                                           const ScalarParams<Lsq<Real>>& p, Totals& totals) {
+__device__ __forceinline__ void add_member(const Streams& s, int64_t index,
+                                           const Lsq<Integers<Real>>& formula,
+                                           const ScalarParams<Lsq<Integers<Real>>>& p, Totals& totals) {
   visit_stored<Real>(s.in_dtype, [&](auto stored) {
     using Stored = decltype(stored);
     using Member = Pack<Stored, kCount>;
@@ -65,11 +66,11 @@ template <class Real, int kCount>
 __global__ void __launch_bounds__(kBlockThreads, sizeof(Real) == 4 ? 5 : 1)
     sum_chunks(const __grid_constant__ Pass a) {
   const Chunks::Share share = a.chunks.share();
-  const Lsq<Real> formula(behind_gate(a.options, a.gate));
-  ScalarParams<Lsq<Real>> p;
+  const Lsq<Integers<Real>> formula(behind_gate(a.options, a.gate));
+  ScalarParams<Lsq<Integers<Real>>> p;
   const auto prepare = [&](int64_t index) {
-    a.parameters.prepare<Forms<Lsq<Real>>>(a.options, index,
-                                           [&](const auto&, const auto& prepared) { p = prepared; });
+    a.parameters.prepare<Forms<Lsq<Integers<Real>>>>(
+        a.options, index, [&](const auto&, const auto& prepared) { p = prepared; });
   };
   if (a.one_preparation) prepare(a.reduction.element(share.group, 0));
 

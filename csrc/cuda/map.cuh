@@ -47,9 +47,6 @@ using OutOf =
                  .value);
 
 template <class Formula>
-concept Gated = std::is_same_v<Formula, FakeQuant<typename Formula::In>>;
-
-template <class Formula>
 __device__ __forceinline__ Options options_for(const MapArguments& a) {
   return Gated<Formula> ? behind_gate(a.options, a.gate) : a.options;
 }

@@ -29,11 +29,11 @@ struct Rows {
 
 // A thread's part of a row. In each turn it holds kHeld units, a team apart.
 template <class Stored>
-class Hand {
+class Fragment {
  public:
   using Real = decltype(decode(Stored{}));
 
-  __device__ Hand(const Rows& a, int64_t row)
+  __device__ Fragment(const Rows& a, int64_t row)
       : streams_(a.streams),
         first_(row * a.units),
         units_(row < a.observation.groups ? a.units : 0),
@@ -55,7 +55,7 @@ class Hand {
 
   // Returns the flags, in a byte for each unit.
   __device__ __forceinline__ uint32_t fake_quantize(const Options& options, const GroupState& state) const {
-    const FakeQuant<Real> formula(options);
+    const FakeQuant<Integers<Real>> formula(options);
     const auto p = formula.prepare(state.scale, state.zero_point);
     uint32_t flags = 0;
 #pragma unroll
@@ -98,7 +98,8 @@ class Hand {
   Unit<Stored> held_[kHeld] = {};
 };
 
-template <class Stored>
+// kNearest says that the rounding is half_even, which takes a switch out of the loop.
+template <class Stored, bool kNearest>
 __global__ void __launch_bounds__(kBlockThreads, kLeastResidentBlocks)
     fused_rows(const __grid_constant__ Rows a) {
   const Observation& o = a.observation;
@@ -106,26 +107,26 @@ __global__ void __launch_bounds__(kBlockThreads, kLeastResidentBlocks)
   if (!observing && !a.streams.out) return;
 
   const int64_t row = a.teams.index();
-  Hand<Stored> hand(a, row);
-  hand.load(observing ? a.turns - 1 : 0);
+  Fragment<Stored> fragment(a, row);
+  fragment.load(observing ? a.turns - 1 : 0);
   // Every lane works out the new state, which is quicker than being told it.
   GroupState state = row < o.groups ? load_state(o.state.from(row)) : GroupState{.scale = 1};
   const float eps = o.eps.value<float>();
   Options options = behind_gate(a.options, a.gate);
-  options.rounding = Rounding::kHalfEven;
+  if (kNearest) options.rounding = Rounding::kHalfEven;
 
   if (observing) {
     auto batch = Range<float>::empty();
-    for (int turn = a.turns - 1; hand.include_in(batch), turn > 0;) hand.load(--turn);
+    for (int turn = a.turns - 1; fragment.include_in(batch), turn > 0;) fragment.load(--turn);
     state = o.observer(options, eps, state, a.teams.fold(batch));
     if (row < o.groups && a.teams.lane() == 0) store_state(o.state.from(row), state);
   }
 
   for (int turn = 0; a.streams.out && turn < a.turns; ++turn) {
-    if (turn > 0) hand.load(turn);
+    if (turn > 0) fragment.load(turn);
     uint32_t flags;
-    visit_switches(options, [&](const Options& known) { flags = hand.fake_quantize(known, state); });
-    if (a.streams.mask) hand.store_mask(flags);
+    visit_switches(options, [&](const Options& known) { flags = fragment.fake_quantize(known, state); });
+    if (a.streams.mask) fragment.store_mask(flags);
   }
 }
 
@@ -149,8 +150,10 @@ void observe_rows(const Job& job, Stream stream) {
   const int64_t units = row_units(job), enough = std::bit_ceil<uint64_t>(ceil_div(units, kHeld));
   const Teams teams(std::clamp<int64_t>(enough, least, kBlockThreads));
   const int turns = ceil_div(units, kHeld * teams.lanes());
-  launch_warps(visit_floats(job.streams.in_dtype, []<class Stored>(Stored) { return fused_rows<Stored>; }),
-               teams.warps(job.observation.groups), stream,
+  const auto kernel = visit_floats(job.streams.in_dtype, [&]<class Stored>(Stored) {
+    return job.options.rounding == Rounding::kHalfEven ? fused_rows<Stored, true> : fused_rows<Stored, false>;
+  });
+  launch_warps(kernel, teams.warps(job.observation.groups), stream,
                Rows{job.options, job.streams, job.gate, job.observation, teams, int(units), turns});
 }
 

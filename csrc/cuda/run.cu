@@ -39,9 +39,9 @@ Geometry choose_geometry(const Job& job) {
 
 // The formulas that are worth a second kernel, for half_even.
 template <class Formula>
-inline constexpr bool kHot =
-    std::is_same_v<Formula, FakeQuant<float>> || std::is_same_v<Formula, Quant<float, false>> ||
-    std::is_same_v<Formula, Requant<FloatRatio<float>, false>>;
+inline constexpr bool kHot = std::is_same_v<Formula, FakeQuant<Integers<float>>> ||
+                             std::is_same_v<Formula, Quant<Integers<float>, false>> ||
+                             std::is_same_v<Formula, Requant<FloatRatio<float>, false>>;
 
 template <class Forms, int kGroups>
 auto tile_kernel(const Options& options) {

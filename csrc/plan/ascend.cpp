@@ -2,7 +2,7 @@
 
 #include "core/ascend.h"
 
-#include "plan/ops.h"
+#include "plan/arguments.h"
 #include "plan/planner.h"
 
 namespace qk::plan {
@@ -25,7 +25,8 @@ Job half_job(Op op, std::string_view name, const View& x, double scale) {
 
 }  // namespace
 
-Job cast_deq(const View& x, std::span<const int64_t> deq, std::optional<bool> half_block) {
+Job make_job(const CastDeqArguments& arguments) {
+  const auto& [x, deq, half_block] = arguments;
   Job job;
   Planner planner(job, Op::kCastDeq, "cast_deq", x, kInt16Only);
   if (deq.size() != 1 && deq.size() != DeqScale::kLanes) {
@@ -64,9 +65,10 @@ Job cast_deq(const View& x, std::span<const int64_t> deq, std::optional<bool> ha
   return job;
 }
 
-Job cast_half(const View& x, double scale) { return half_job(Op::kCastHalf, "cast_half", x, scale); }
+Job make_job(const CastHalfArguments& a) { return half_job(Op::kCastHalf, "cast_half", a.x, a.scale); }
 
-Job add_deq_relu(const View& a, const View& b, double scale) {
+Job make_job(const AddDeqReluArguments& arguments) {
+  const auto& [a, b, scale] = arguments;
   const Checks checks("add_deq_relu");
   checks.expect_dtype("the dtype of a", a.dtype, kInt32Only);
   checks.expect_like("b", b, "a", a.dtype, a.sizes, a.device);

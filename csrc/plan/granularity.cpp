@@ -32,7 +32,7 @@ int64_t Granularity::blocks(int d) const {
   return block(d) == -1 ? 1 : x_.sizes[d] / block(d) + (x_.sizes[d] % block(d) != 0);
 }
 
-PerDim Granularity::grid() const {
+PerDim Granularity::block_counts() const {
   PerDim counts(x_.rank());
   for (int d = 0; d < x_.rank(); ++d) counts[d] = blocks(d);
   return counts;
@@ -42,12 +42,12 @@ Granularity::Kind Granularity::classify(std::string_view name, const View& param
   if (param.size() == 1) return Kind::kTensor;
 
   if (param.rank() == x_.rank()) {
-    bool is_grid = block_size_.has_value(), broadcasts = true;
+    bool per_block = block_size_.has_value(), broadcasts = true;
     for (int d = 0; d < x_.rank(); ++d) {
-      is_grid = is_grid && param.sizes[d] == blocks(d);
+      per_block = per_block && param.sizes[d] == blocks(d);
       broadcasts = broadcasts && (param.sizes[d] == 1 || param.sizes[d] == x_.sizes[d]);
     }
-    if (is_grid) return Kind::kBlock;
+    if (per_block) return Kind::kBlock;
     if (broadcasts) return Kind::kBroadcast;
   }
   if (param.rank() == 1 && axis_) {
@@ -57,7 +57,7 @@ Granularity::Kind Granularity::classify(std::string_view name, const View& param
   }
   if (block_size_) {
     checks_.refuse(name, " has shape ", param.sizes, ", but block_size ", *block_size_, " on x of shape ",
-                   x_.sizes, " needs ", Sizes(grid()));
+                   x_.sizes, " needs ", Sizes(block_counts()));
   }
   if (param.rank() == 1 && x_.rank() > 1) {
     checks_.refuse(name, " has shape ", param.sizes, " and x has shape ", x_.sizes,

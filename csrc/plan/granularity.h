@@ -20,7 +20,7 @@ class Granularity {
   bool vary_together(int slot, int other) const;
 
   // How many blocks lie along each dimension. There must be a block_size.
-  PerDim grid() const;
+  PerDim block_counts() const;
 
   // The loops over x in memory order, once every parameter has been read.
   void build(Nest& nest) const;

@@ -3,8 +3,7 @@
 
 #include <string_view>
 
-#include "core/dtype.h"
-#include "core/observer.h"
+#include "core/job.h"
 
 namespace qk {
 
@@ -12,6 +11,20 @@ template <class Value>
 struct Named {
   std::string_view name;
   Value value;
+};
+
+// Python's back ends have a kernel of each name.
+inline constexpr Named<Op> kKernels[] = {
+    {"requant", Op::kRequant},
+    {"quant", Op::kQuant},
+    {"dequant", Op::kDequant},
+    {"fake_quant", Op::kFakeQuant},
+    {"straight_through", Op::kStraightThrough},
+    {"lsq", Op::kLsq},
+    {"observe", Op::kObserve},
+    {"cast_deq", Op::kCastDeq},
+    {"cast_half", Op::kCastHalf},
+    {"add_deq_relu", Op::kAddDeqRelu},
 };
 
 inline constexpr Named<Rounding> kRoundings[] = {

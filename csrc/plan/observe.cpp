@@ -1,7 +1,7 @@
 // observe, alone and fused with fake_quant.
 
 #include "core/quant.h"
-#include "plan/ops.h"
+#include "plan/arguments.h"
 #include "plan/planner.h"
 
 namespace qk::plan {
@@ -29,10 +29,10 @@ void expect_state_shape(const Planner& planner, const Member& member, const View
                    " channels along axis ", *axis);
   }
   if (block_size) {
-    const PerDim grid = planner.granularity().grid();
-    if (std::ranges::equal(sizes, Sizes(grid))) return;
+    const PerDim counts = planner.granularity().block_counts();
+    if (std::ranges::equal(sizes, Sizes(counts))) return;
     planner.refuse(member.name, " has shape ", sizes, ", but block_size ", *block_size, " on x of shape ",
-                   x.sizes, " needs ", Sizes(grid));
+                   x.sizes, " needs ", Sizes(counts));
   }
   if (member.view.size() != 1) {
     planner.refuse(member.name, " has shape ", sizes,
@@ -71,73 +71,67 @@ float fixed_end(const Checks& checks, std::string_view name, std::optional<doubl
   return static_cast<float>(*end) + 0.0f;
 }
 
-Observer make_observer(const Checks& checks, const Options& o, std::string_view update, double constant,
-                       Int symmetric_zero_point, std::optional<double> range_min,
-                       std::optional<double> range_max) {
+Observer make_observer(const Checks& checks, const Options& o, const ObserveArguments& a) {
+  const double constant = a.averaging_constant;
   if (o.quant_min == o.quant_max) {
     checks.refuse("quant_min and quant_max are both ", o.quant_min, ", but must differ to give a scale");
   }
   if (!(constant >= 0 && constant <= 1)) {
     checks.refuse("averaging_constant is ", Exactly{constant}, ", but must be in [0, 1]");
   }
-  const int64_t zero_point = symmetric_zero_point.value_or(0);
+  const int64_t zero_point = a.symmetric_zero_point.value_or(0);
   if (zero_point < -kFakeQuantLimit || zero_point > kFakeQuantLimit) {
     checks.refuse("symmetric_zero_point is ", zero_point, ", but must be in [", -kFakeQuantLimit, ", ",
                   kFakeQuantLimit, "]");
   }
-  return {
-      .update = checks.parse("update", update, kUpdates),
-      .symmetric = symmetric_zero_point.has_value(),
-      .symmetric_zero_point = static_cast<int32_t>(zero_point),
-      .new_weight = static_cast<float>(constant),
-      .old_weight = static_cast<float>(1 - constant),
-      .fixed = {fixed_end(checks, "range_min", range_min, -1), fixed_end(checks, "range_max", range_max, 1)}};
+  return {.update = checks.parse("update", a.update, kUpdates),
+          .symmetric = a.symmetric_zero_point.has_value(),
+          .symmetric_zero_point = static_cast<int32_t>(zero_point),
+          .new_weight = static_cast<float>(constant),
+          .old_weight = static_cast<float>(1 - constant),
+          .fixed = {fixed_end(checks, "range_min", a.range_min, -1),
+                    fixed_end(checks, "range_max", a.range_max, 1)}};
 }
 
 }  // namespace
 
-Job observe(const View& x, const View& min_val, const View& max_val, const View& scale,
-            const View& zero_point, int64_t quant_min, int64_t quant_max, Int axis,
-            std::optional<Sizes> block_size, std::string_view update, double averaging_constant,
-            Int symmetric_zero_point, const View* eps, std::optional<double> range_min,
-            std::optional<double> range_max, const View* enabled, bool relu) {
+Job make_job(const ObserveArguments& a) {
   Job job;
-  Planner planner(job, Op::kObserve, "observe", x, dtypes::kFloats, axis, block_size);
-  planner.range_within(quant_min, quant_max, -kFakeQuantLimit, kFakeQuantLimit, "fake_quant");
-  job.options.relu = relu;
-  const Member state[] = {{"min_val", min_val, kFloat32},
-                          {"max_val", max_val, kFloat32},
-                          {"scale", scale, kFloat32},
-                          {"zero_point", zero_point, kInt32}};
-  expect_state(planner, state, x, axis, block_size);
+  Planner planner(job, Op::kObserve, "observe", a.x, dtypes::kFloats, a.axis, a.block_size);
+  planner.range_within(a.quant_min, a.quant_max, -kFakeQuantLimit, kFakeQuantLimit, "fake_quant");
+  job.options.relu = a.relu;
+  const Member state[] = {{"min_val", a.min_val, kFloat32},
+                          {"max_val", a.max_val, kFloat32},
+                          {"scale", a.scale, kFloat32},
+                          {"zero_point", a.zero_point, kInt32}};
+  expect_state(planner, state, a.x, a.axis, a.block_size);
 
-  job.observation = {.observer = make_observer(planner, job.options, update, averaging_constant,
-                                               symmetric_zero_point, range_min, range_max),
-                     .enabled = planner.flag("enabled", enabled),
-                     .eps = planner.single("eps", eps, kFloat32, kDefaultEps),
-                     .groups = scale.size()};
-  if (eps) planner.expect_scale("eps", *eps, DType::kFloat32, ScaleUse::kInverted);
-  planner.parameter("scale", &scale, kFloat32);
-  planner.parameter("zero_point", &zero_point, kInt32);
+  job.observation = {.observer = make_observer(planner, job.options, a),
+                     .enabled = planner.flag("enabled", a.enabled),
+                     .eps = planner.single("eps", a.eps, kFloat32, kDefaultEps),
+                     .groups = a.scale.size()};
+  if (a.eps) planner.expect_scale("eps", *a.eps, DType::kFloat32, ScaleUse::kInverted);
+  planner.parameter("scale", &a.scale, kFloat32);
+  planner.parameter("zero_point", &a.zero_point, kInt32);
   planner.finish();
   return job;
 }
 
-Job observe_fake_quant(const View& x, const View& min_val, const View& max_val, const View& scale,
-                       const View& zero_point, int64_t quant_min, int64_t quant_max, Int axis,
-                       std::optional<Sizes> block_size, std::string_view update, double averaging_constant,
-                       Int symmetric_zero_point, const View* eps, std::optional<double> range_min,
-                       std::optional<double> range_max, const View* enabled, bool relu,
-                       const View* fake_quant_enabled, bool divide, bool) {
-  Job job = observe(x, min_val, max_val, scale, zero_point, quant_min, quant_max, axis, block_size, update,
-                    averaging_constant, symmetric_zero_point, eps, range_min, range_max, enabled, relu);
-  const Parameter& observing = job.observation.enabled;
+Job make_job(const ObserveFakeQuantArguments& a) {
+  const Format format = Format::parse(a.format, Checks("observe"));
+  ObserveArguments first = a;
+  first.quant_min = format.quant_min;
+  first.quant_max = format.quant_max;
+  first.symmetric_zero_point = format.symmetric_zero_point;
+  Job job = make_job(first);
+
   // A scale that is about to be replaced may hold anything; one that is kept is checked as fake_quant's is.
-  const bool kept = observing.dtype == DType::kNone && !observing.is_set();
-  const auto unseen = [&](View view) { return view.data = kept ? view.data : nullptr, view; };
-  const View unseen_zero_point = unseen(zero_point);
-  const Job second = gated_fake_quant(x, unseen(scale), &unseen_zero_point, quant_min, quant_max, axis,
-                                      block_size, "half_even", divide, fake_quant_enabled, relu);
+  const Parameter& observing = job.observation.enabled;
+  if (observing.dtype != DType::kNone || observing.is_set())
+    first.scale.data = first.zero_point.data = nullptr;
+  const FakeQuantArguments rounding{
+      {a.x, first.scale, &first.zero_point}, a, format, format.quant_min, format.quant_max};
+  const Job second = make_job(GatedFakeQuantArguments{rounding, a.fake_quant_enabled, a.relu});
   job.options = second.options;
   job.gate = second.gate;
   return job;

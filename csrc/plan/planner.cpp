@@ -3,6 +3,7 @@
 #include <cfloat>
 #include <limits>
 
+#include "core/element.h"
 #include "plan/values.h"
 
 namespace qk {
@@ -41,11 +42,9 @@ void Planner::output(std::optional<DType> dtype, DTypes allowed) {
 }
 
 void Planner::range(std::optional<int64_t> quant_min, std::optional<int64_t> quant_max) {
-  const DType dtype = job_.streams.out_dtype;
-  const int64_t levels = int64_t{1} << (8 * size_of(dtype));
-  const int64_t lowest = dtype == DType::kUInt8 ? 0 : -levels / 2, highest = lowest + levels - 1;
-  range_within(quant_min.value_or(lowest), quant_max.value_or(highest), lowest, highest,
-               name_of(dtype, kDTypes));
+  const ElementType& element = *find_element_type(name_of(job_.streams.out_dtype, kDTypes));
+  const int64_t lowest = element.lowest(), highest = element.highest();
+  range_within(quant_min.value_or(lowest), quant_max.value_or(highest), lowest, highest, element.name);
 }
 
 void Planner::range_within(int64_t quant_min, int64_t quant_max, int64_t lowest, int64_t highest,

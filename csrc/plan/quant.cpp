@@ -2,65 +2,56 @@
 
 #include "core/quant.h"
 
-#include "plan/ops.h"
+#include "plan/arguments.h"
 #include "plan/planner.h"
 
 namespace qk::plan {
 namespace {
 
-void add_divisor(Planner& planner, Job& job, const View& scale, std::string_view rounding, bool divide) {
-  job.options.rounding = planner.parse("rounding", rounding, kRoundings);
-  job.options.divide = divide;
+void add_divisor(Planner& planner, Job& job, const View& scale, const RoundingArguments& rounding) {
+  rounding.copy_to(job.options, planner);
   planner.parameter("scale", &scale, dtypes::kFloats);
   planner.expect_scale("scale", scale,
                        job.streams.in_dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32,
-                       divide ? ScaleUse::kDivisor : ScaleUse::kInverted);
+                       rounding.divide ? ScaleUse::kDivisor : ScaleUse::kInverted);
 }
 
 }  // namespace
 
-Job quant(const View& x, const View& scale, const View* zero_point, Int axis, std::optional<Sizes> block_size,
-          std::optional<DType> dtype, Int quant_min, Int quant_max, std::string_view rounding, bool divide) {
+Job make_job(const QuantArguments& a) {
   Job job;
-  Planner planner(job, Op::kQuant, "quant", x, dtypes::kFloats, axis, block_size);
-  planner.output(dtype, dtypes::kQuantized);
-  planner.range(quant_min, quant_max);
-  add_divisor(planner, job, scale, rounding, divide);
-  planner.parameter("zero_point", zero_point, dtypes::kIntegers);
-  planner.zero_point_width("zero_point", zero_point, kNarrow);
+  Planner planner(job, Op::kQuant, "quant", a.x, dtypes::kFloats, a.axis, a.block_size);
+  planner.output(a.dtype, dtypes::kQuantized);
+  planner.range(a.quant_min, a.quant_max);
+  add_divisor(planner, job, a.scale, a);
+  planner.parameter("zero_point", a.zero_point, dtypes::kIntegers);
+  planner.zero_point_width("zero_point", a.zero_point, kNarrow);
   planner.finish();
   return job;
 }
 
-Job dequant(const View& x, const View& scale, const View* zero_point, Int axis,
-            std::optional<Sizes> block_size, std::optional<DType> dtype) {
+Job make_job(const DequantArguments& a) {
   Job job;
-  Planner planner(job, Op::kDequant, "dequant", x, dtypes::kQuantized, axis, block_size);
-  planner.output(dtype, dtypes::kFloats);
-  planner.parameter("scale", &scale, dtypes::kFloats);
-  planner.parameter("zero_point", zero_point, dtypes::kIntegers);
-  planner.zero_point_width("zero_point", zero_point, x.dtype == DType::kInt32 ? 0 : kNarrow);
+  Planner planner(job, Op::kDequant, "dequant", a.x, dtypes::kQuantized, a.axis, a.block_size);
+  planner.output(a.dtype, dtypes::kFloats);
+  planner.parameter("scale", &a.scale, dtypes::kFloats);
+  planner.parameter("zero_point", a.zero_point, dtypes::kIntegers);
+  planner.zero_point_width("zero_point", a.zero_point, a.x.dtype == DType::kInt32 ? 0 : kNarrow);
   planner.finish();
   return job;
 }
 
-Job fake_quant(const View& x, const View& scale, const View* zero_point, int64_t quant_min, int64_t quant_max,
-               Int axis, std::optional<Sizes> block_size, std::string_view rounding, bool divide) {
-  return gated_fake_quant(x, scale, zero_point, quant_min, quant_max, axis, block_size, rounding, divide,
-                          nullptr, false);
-}
+Job make_job(const FakeQuantArguments& a) { return make_job(GatedFakeQuantArguments{a}); }
 
-Job gated_fake_quant(const View& x, const View& scale, const View* zero_point, int64_t quant_min,
-                     int64_t quant_max, Int axis, std::optional<Sizes> block_size, std::string_view rounding,
-                     bool divide, const View* enabled, bool relu) {
+Job make_job(const GatedFakeQuantArguments& a) {
   Job job;
-  Planner planner(job, Op::kFakeQuant, "fake_quant", x, dtypes::kFloats, axis, block_size);
-  planner.range_within(quant_min, quant_max, -kFakeQuantLimit, kFakeQuantLimit, "fake_quant");
-  add_divisor(planner, job, scale, rounding, divide);
-  planner.parameter("zero_point", zero_point, dtypes::kNumbers);
-  planner.expect_within("zero_point", zero_point, -kFakeQuantLimit, kFakeQuantLimit);
-  job.options.relu = relu;
-  if (const Parameter gate = planner.flag("enabled", enabled); gate.dtype == DType::kNone) {
+  Planner planner(job, Op::kFakeQuant, "fake_quant", a.x, dtypes::kFloats, a.axis, a.block_size);
+  planner.range_within(a.quant_min, a.quant_max, -kFakeQuantLimit, kFakeQuantLimit, "fake_quant");
+  add_divisor(planner, job, a.scale, a);
+  planner.parameter("zero_point", a.zero_point, dtypes::kNumbers);
+  planner.expect_within("zero_point", a.zero_point, -kFakeQuantLimit, kFakeQuantLimit);
+  job.options.relu = a.relu;
+  if (const Parameter gate = planner.flag("enabled", a.enabled); gate.dtype == DType::kNone) {
     job.options.bypass = !gate.is_set();
   } else {
     job.gate = gate;
@@ -69,7 +60,8 @@ Job gated_fake_quant(const View& x, const View& scale, const View* zero_point, i
   return job;
 }
 
-Job straight_through(const View& grad, const View& mask, Sizes strides) {
+Job make_job(const StraightThroughArguments& arguments) {
+  const auto& [grad, mask, strides] = arguments;
   Job job;
   Planner planner(job, Op::kStraightThrough, "fake_quant (backward)", grad, dtypes::kFloats);
   const int64_t words[] = {ceil_div(job.size, kMaskBits)};
@@ -89,12 +81,9 @@ Job straight_through(const View& grad, const View& mask, Sizes strides) {
   return job;
 }
 
-Job lsq(const View& grad, const View& x, const View& scale, const View* zero_point, int64_t quant_min,
-        int64_t quant_max, Int axis, std::optional<Sizes> block_size, std::string_view rounding, bool divide,
-        const View* enabled, bool relu) {
-  Job job = gated_fake_quant(x, scale, zero_point, quant_min, quant_max, axis, block_size, rounding, divide,
-                             enabled, relu);
-  Checks("fake_quant (backward)").expect_like("the gradient", grad, "x", x.dtype, x.sizes, x.device);
+Job make_job(const LsqArguments& a) {
+  Job job = make_job(static_cast<const GatedFakeQuantArguments&>(a));
+  Checks("fake_quant (backward)").expect_like("the gradient", a.grad, "x", a.x.dtype, a.x.sizes, a.x.device);
   job.op = Op::kLsq;
   return job;
 }

@@ -2,28 +2,27 @@
 
 #include <vector>
 
-#include "plan/ops.h"
+#include "plan/arguments.h"
 #include "plan/planner.h"
 #include "plan/values.h"
 
 namespace qk::plan {
 namespace {
 
-void set_output(Planner& planner, Job& job, std::optional<DType> dtype, Int quant_min, Int quant_max,
-                bool clamp, Name overflow) {
-  planner.output(dtype, dtypes::kQuantized);
-  planner.range(quant_min, quant_max);
-  if (clamp) {
-    if (overflow) {
-      planner.refuse("overflow is '", *overflow,
+void set_output(Planner& planner, Job& job, const RescaleArguments& a) {
+  planner.output(a.dtype, dtypes::kQuantized);
+  planner.range(a.quant_min, a.quant_max);
+  if (a.clamp) {
+    if (a.overflow) {
+      planner.refuse("overflow is '", *a.overflow,
                      "', but nothing overflows with clamp=True; pass clamp=False");
     }
     return;
   }
-  if (quant_min || quant_max) {
+  if (a.quant_min || a.quant_max) {
     planner.refuse("quant_min and quant_max are bounds to clamp to, so they need clamp=True");
   }
-  job.options.overflow = planner.parse("overflow", overflow.value_or("wrap"), kOverflows);
+  job.options.overflow = planner.parse("overflow", a.overflow.value_or("wrap"), kOverflows);
   job.wide = true;
 }
 
@@ -43,15 +42,14 @@ bool known_small_ratio(const View& input_scale, const View& output_scale) {
 bool known_zero(const View* param) { return param == nullptr || known_within(*param, DType::kInt32, 0, 0); }
 
 // The integer parameters, which follow the two that give the ratio.
-void add_offsets(Planner& planner, Job& job, const View* input_zero_point, const View* output_zero_point,
-                 const View* bias) {
+void add_offsets(Planner& planner, Job& job, const RescaleArguments& a) {
   static constexpr DType kBias[] = {DType::kInt32};
-  planner.parameter("input_zero_point", input_zero_point, dtypes::kIntegers);
-  planner.parameter("output_zero_point", output_zero_point, dtypes::kIntegers);
-  planner.parameter("bias", bias, kBias);
-  planner.expect_within("input_zero_point", input_zero_point, INT32_MIN, INT32_MAX);
-  planner.zero_point_width("output_zero_point", output_zero_point, kNarrow);
-  job.options.no_offset = known_zero(input_zero_point) && known_zero(bias);
+  planner.parameter("input_zero_point", a.input_zero_point, dtypes::kIntegers);
+  planner.parameter("output_zero_point", a.output_zero_point, dtypes::kIntegers);
+  planner.parameter("bias", a.bias, kBias);
+  planner.expect_within("input_zero_point", a.input_zero_point, INT32_MIN, INT32_MAX);
+  planner.zero_point_width("output_zero_point", a.output_zero_point, kNarrow);
+  job.options.no_offset = known_zero(a.input_zero_point) && known_zero(a.bias);
 }
 
 // The values of a parameter that varies along one dimension at most.
@@ -90,16 +88,14 @@ void expect_finite_ratio(const Planner& planner, const View& input_scale, const 
 
 }  // namespace
 
-Job requant(const View& x, const View& input_scale, const View* input_zero_point, const View& output_scale,
-            const View* output_zero_point, Int axis, const View* bias, std::string_view rounding,
-            std::string_view arithmetic, std::optional<DType> dtype, Int quant_min, Int quant_max, bool clamp,
-            Name overflow) {
+Job make_job(const RequantArguments& a) {
+  const View &input_scale = a.input_scale, &output_scale = a.output_scale;
   using enum Arithmetic;
   Job job;
-  Planner planner(job, Op::kRequant, "requant", x, dtypes::kQuantized, axis);
-  job.options.rounding = planner.parse("rounding", rounding, kRoundings);
-  const Arithmetic kind = job.options.arithmetic = planner.parse("arithmetic", arithmetic, kArithmetics);
-  set_output(planner, job, dtype, quant_min, quant_max, clamp, overflow);
+  Planner planner(job, Op::kRequant, "requant", a.x, dtypes::kQuantized, a.axis);
+  job.options.rounding = planner.parse("rounding", a.rounding, kRoundings);
+  const Arithmetic kind = job.options.arithmetic = planner.parse("arithmetic", a.arithmetic, kArithmetics);
+  set_output(planner, job, a);
 
   const bool float64 = kind == kFloat64 || kind == kFixed || kind == kFixedDouble;
   const DType precision = float64 ? DType::kFloat64 : DType::kFloat32;
@@ -107,7 +103,7 @@ Job requant(const View& x, const View& input_scale, const View* input_zero_point
   planner.parameter("output_scale", &output_scale, dtypes::kFloats);
   planner.expect_scale("input_scale", input_scale, precision, ScaleUse::kFactor);
   planner.expect_scale("output_scale", output_scale, precision, ScaleUse::kDivisor);
-  add_offsets(planner, job, input_zero_point, output_zero_point, bias);
+  add_offsets(planner, job, a);
   job.options.small_ratio = known_small_ratio(input_scale, output_scale);
   planner.finish();
   if (kind != kQdq && kind != kMlir && !job.options.small_ratio) {
@@ -117,23 +113,34 @@ Job requant(const View& x, const View& input_scale, const View* input_zero_point
   return job;
 }
 
-Job requant_fixed(const View& x, const View& multiplier, const View& shift, const View* input_zero_point,
-                  const View* output_zero_point, Int axis, const View* bias, Name rounding, bool double_round,
-                  std::optional<DType> dtype, Int quant_min, Int quant_max, bool clamp, Name overflow) {
-  Job job;
-  Planner planner(job, Op::kRequant, "requant_fixed", x, dtypes::kQuantized, axis);
-  job.options.presplit = true;
-  job.options.arithmetic = double_round ? Arithmetic::kFixedDouble : Arithmetic::kFixed;
-  job.options.rounding =
-      planner.parse("rounding", rounding.value_or(double_round ? "half_away" : "half_up"), kRoundings);
-  set_output(planner, job, dtype, quant_min, quant_max, clamp, overflow);
+// The job takes its parameters' values with it, since each is one element that the host can read.
+Job make_job(const RequantScalarArguments& a) {
+  const int64_t zero_points[] = {a.input_zero_point.value_or(0), a.output_zero_point.value_or(0)};
+  const View input_zero_point{&zero_points[0], DType::kInt64},
+      output_zero_point{&zero_points[1], DType::kInt64};
+  RequantArguments tensors = a;
+  tensors.input_scale = {&a.input_scale, DType::kFloat64};
+  tensors.output_scale = {&a.output_scale, DType::kFloat64};
+  tensors.input_zero_point = &input_zero_point;
+  tensors.output_zero_point = &output_zero_point;
+  return make_job(tensors);
+}
 
-  planner.parameter("multiplier", &multiplier, dtypes::kIntegers);
-  planner.parameter("shift", &shift, dtypes::kIntegers);
-  planner.expect_within("multiplier", &multiplier, 0, INT32_MAX);
-  planner.expect_within("shift", &shift, 0, 62);
-  add_offsets(planner, job, input_zero_point, output_zero_point, bias);
-  job.options.small_ratio = known_within(shift, DType::kInt32, 34, 62);
+Job make_job(const RequantFixedArguments& a) {
+  Job job;
+  Planner planner(job, Op::kRequant, "requant_fixed", a.x, dtypes::kQuantized, a.axis);
+  job.options.presplit = true;
+  job.options.arithmetic = a.double_round ? Arithmetic::kFixedDouble : Arithmetic::kFixed;
+  job.options.rounding =
+      planner.parse("rounding", a.rounding.value_or(a.double_round ? "half_away" : "half_up"), kRoundings);
+  set_output(planner, job, a);
+
+  planner.parameter("multiplier", &a.multiplier, dtypes::kIntegers);
+  planner.parameter("shift", &a.shift, dtypes::kIntegers);
+  planner.expect_within("multiplier", &a.multiplier, 0, INT32_MAX);
+  planner.expect_within("shift", &a.shift, 0, 62);
+  add_offsets(planner, job, a);
+  job.options.small_ratio = known_within(a.shift, DType::kInt32, 34, 62);
   planner.finish();
   return job;
 }

@@ -38,6 +38,7 @@ struct View {
   DType dtype = DType::kNone;
   Device device;
   Sizes sizes, strides;
+  const void* owner = nullptr;  // the caller's own object for the tensor, which no check looks at
 
   int rank() const { return static_cast<int>(sizes.size()); }
   int64_t size() const;

@@ -1,11 +1,13 @@
-// qk._C: build facts, the choice of ISA, multiplier splitting, and the planner for Python's back ends.
+// qk._C: build facts, the choice of ISA, the tables that Python shares, and the planner.
 
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "core/element.h"
 #include "core/multiplier.h"
 #include "cpu/isa.h"
 #include "cpu/pages.h"
+#include "plan/names.h"
 #include "python/plan.h"
 
 namespace py = pybind11;
@@ -28,6 +30,16 @@ PYBIND11_MODULE(_C, module) {
     const qk::Multiplier multiplier = qk::quantize_multiplier(ratio);
     return std::pair(multiplier.value, multiplier.shift);
   });
+
+  py::list elements, roundings;
+  for (const qk::ElementType& e : qk::kElementTypes) {
+    elements.append(py::make_tuple(e.name, e.bits, e.lowest(), e.highest(), name_of(e.storage, qk::kDTypes)));
+  }
+  for (const auto& [name, mode] : qk::kRoundings) {
+    if (name == name_of(mode, qk::kRoundings)) roundings.append(name);
+  }
+  module.attr("ELEMENT_TYPES") = elements;
+  module.attr("ROUNDINGS") = roundings;
 
   qk::bind_planner(module);
 }

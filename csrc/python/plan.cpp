@@ -2,8 +2,10 @@
 
 #include <pybind11/stl.h>
 
+#include <list>
+
+#include "plan/arguments.h"
 #include "plan/names.h"
-#include "plan/ops.h"
 #include "plan/result.h"
 
 namespace py = pybind11;
@@ -34,45 +36,52 @@ struct OwnedView {
   View view;
 };
 
-// How Python passes each kind of argument that a planner takes.
-template <class T>
-struct Passed {
-  using As = T;
-  static T take(T value) { return value; }
-};
-template <>
-struct Passed<const View&> {
-  using As = const OwnedView&;
-  static const View& take(As owned) { return owned.view; }
-};
-template <>
-struct Passed<const View*> {
-  using As = const OwnedView*;
-  static const View* take(As owned) { return owned ? &owned->view : nullptr; }
-};
-template <>
-struct Passed<Sizes> {
-  using As = const Ints&;
-  static Sizes take(As values) { return values; }
-};
-template <>
-struct Passed<std::optional<Sizes>> {
-  using As = const std::optional<Ints>&;
-  static std::optional<Sizes> take(As values) { return values; }
-};
-template <>
-struct Passed<std::optional<DType>> {
-  using As = std::optional<std::string>;
-  static std::optional<DType> take(As name) {
-    return name ? std::optional(dtype_named(*name)) : std::nullopt;
+// Reads an argument from Python, where a tensor is a View and a dtype is its name. Text and views stay in the
+// Python objects, and lists here.
+class Reader {
+ public:
+  void read(py::handle value, View& field) { field = value.cast<const OwnedView&>().view; }
+  void read(py::handle value, const View*& field) {
+    field = value.is_none() ? nullptr : &value.cast<const OwnedView&>().view;
   }
+  void read(py::handle value, Sizes& field) { field = lists_.emplace_back(value.cast<Ints>()); }
+  void read(py::handle value, DType& field) { field = dtype_named(value.cast<std::string_view>()); }
+  void read(py::handle value, std::string_view& field) { field = value.cast<std::string_view>(); }
+  template <class T>
+    requires std::is_arithmetic_v<T>
+  void read(py::handle value, T& field) {
+    field = value.cast<T>();
+  }
+  template <class T>
+  void read(py::handle value, std::optional<T>& field) {
+    if (!value.is_none()) read(value, field.emplace());
+  }
+
+ private:
+  std::list<Ints> lists_;
 };
 
-template <class... Arguments>
-auto callable(Job (*planner)(Arguments...)) {
-  return [planner](typename Passed<Arguments>::As... arguments) {
-    return planner(Passed<Arguments>::take(arguments)...);
-  };
+template <class Arguments>
+Job make_job(const py::dict& values) {
+  Arguments arguments;
+  Reader reader;
+  Arguments::fields(arguments, [&](const char* name, auto& field) { reader.read(values[name], field); });
+  return plan::make_job(arguments);
+}
+
+// In order, with None for each field that is not a number or text.
+template <class Arguments>
+py::dict to_dict(const Arguments& arguments) {
+  py::dict values;
+  Arguments::fields(arguments, [&]<class T>(const char* name, const T& field) {
+    if constexpr (std::is_arithmetic_v<T> || std::is_same_v<T, std::string_view> ||
+                  std::is_same_v<T, plan::Int>) {
+      values[name] = field;
+    } else {
+      values[name] = py::none();
+    }
+  });
+  return values;
 }
 
 Ints to_list(Sizes values) { return {values.begin(), values.end()}; }
@@ -80,6 +89,7 @@ Ints to_list(Sizes values) { return {values.begin(), values.end()}; }
 void bind_job(py::module_& module) {
   py::class_<Job> job(module, "Job");
   const auto property = [&](const char* name, auto get) { job.def_property_readonly(name, get); };
+  property("kernel", [](const Job& j) { return name_of(j.op, kKernels); });
   property("size", [](const Job& j) { return j.size; });
   property("dtype", [](const Job& j) { return name_of(j.streams.out_dtype, kDTypes); });
   property("rounding", [](const Job& j) { return name_of(j.options.rounding, kRoundings); });
@@ -88,7 +98,6 @@ void bind_job(py::module_& module) {
   property("update", [](const Job& j) { return name_of(j.observation.observer.update, kUpdates); });
   property("quant_min", [](const Job& j) { return j.options.quant_min; });
   property("quant_max", [](const Job& j) { return j.options.quant_max; });
-  property("divide", [](const Job& j) { return j.options.divide; });
   property("constants", [](const Job& j) {
     std::vector<std::optional<double>> constants;
     for (const Parameter& p : j.params) {
@@ -125,19 +134,16 @@ void bind_planner(py::module_& module) {
   py::class_<OwnedView>(module, "View")
       .def(py::init<uintptr_t, std::string_view, std::string, int, Ints, Ints>());
   bind_job(module);
-  module.def("plan_requant", callable(plan::requant));
-  module.def("plan_requant_fixed", callable(plan::requant_fixed));
-  module.def("plan_quant", callable(plan::quant));
-  module.def("plan_dequant", callable(plan::dequant));
-  module.def("plan_fake_quant", callable(plan::fake_quant));
-  module.def("plan_gated_fake_quant", callable(plan::gated_fake_quant));
-  module.def("plan_observe", callable(plan::observe));
-  module.def("plan_observe_fake_quant", callable(plan::observe_fake_quant));
-  module.def("plan_straight_through", callable(plan::straight_through));
-  module.def("plan_lsq", callable(plan::lsq));
-  module.def("plan_cast_deq", callable(plan::cast_deq));
-  module.def("plan_cast_half", callable(plan::cast_half));
-  module.def("plan_add_deq_relu", callable(plan::add_deq_relu));
+
+  py::dict ops;
+  plan::for_each_op([&]<class Arguments>(const Arguments& defaults) {
+    constexpr plan::Signature kSignature = Arguments::kSignature;
+    ops[py::cast(kSignature.name)] =
+        py::make_tuple(py::cpp_function(make_job<Arguments>), to_dict(defaults), kSignature.has_out);
+  });
+  module.attr("OPS") = ops;
+  module.def("parse_format",
+             [](std::string_view name) { return to_dict(plan::Format::parse(name, Checks("Format"))); });
 }
 
 }  // namespace qk

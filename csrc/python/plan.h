@@ -4,7 +4,7 @@
 
 namespace qk {
 
-// Adds View, Job and the plan_* functions, so that Python repeats none of the checks.
+// Adds View, Job and each op's planner, so that Python repeats none of the checks.
 void bind_planner(pybind11::module_& module);
 
 }  // namespace qk

@@ -1,28 +1,28 @@
-// Turns a C++ function into a kernel on the stable ABI's stack.
+// Takes an op's arguments from the stable ABI's stack, and puts its results there.
 //
 // TORCH_BOX would do this, but its std::string conversion leaks a string on each call (torch 2.11 to 2.13 at
 // least), and it allocates for every tensor. Here each argument is owned by a small handle.
 #pragma once
 
 #include <array>
-#include <optional>
-#include <string_view>
-#include <tuple>
 #include <vector>
 
+#include "plan/arguments.h"
 #include "torch/tensor.h"
 
 namespace qk {
 
 class String {
  public:
-  explicit String(StringHandle handle = nullptr) : handle_(handle) {}
-  String(String&& other) noexcept : handle_(std::exchange(other.handle_, nullptr)) {}
+  String() = default;
+  String(const String&) = delete;
   ~String() {
     if (handle_ != nullptr) torch_delete_string(handle_);
   }
 
-  operator std::string_view() const {
+  // The text lasts as long as this.
+  std::string_view adopt(StringHandle handle) {
+    handle_ = handle;
     const char* data;
     size_t length;
     TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle_, &data));
@@ -31,45 +31,82 @@ class String {
   }
 
  private:
-  StringHandle handle_;
+  StringHandle handle_ = nullptr;
 };
 
-// An optional tensor argument. Where there is none, the Tensor is absent.
-struct MaybeTensor : Tensor {
-  using Tensor::Tensor;
-};
-
-// Where a result is to go. Where there is none, the op allocates.
-struct Out : Tensor {
-  using Tensor::Tensor;
-};
-
-namespace boxing {
-
-using torch::stable::detail::to;
-
 template <class T>
-inline constexpr bool kIsOptional = false;
+inline constexpr bool kIsTensor = std::is_base_of_v<View, T> || std::is_same_v<T, const View*>;
 template <class T>
-inline constexpr bool kIsOptional<std::optional<T>> = true;
+inline constexpr bool kIsString = std::is_convertible_v<T, plan::Name>;
+template <class T>
+inline constexpr bool kIsList = std::is_convertible_v<T, std::optional<Sizes>>;
 
-template <class T>
-T unbox(StableIValue value) {
-  if constexpr (std::is_same_v<T, MaybeTensor>) {
-    return T(to<std::optional<AtenTensorHandle>>(value).value_or(nullptr));
-  } else if constexpr (std::is_base_of_v<Tensor, T>) {
-    return T(to<AtenTensorHandle>(value));
-  } else if constexpr (std::is_same_v<T, String>) {
-    return String(to<StringHandle>(value));
-  } else if constexpr (std::is_same_v<T, DType>) {
-    return dtype_from_code(to<int32_t>(value));
-  } else if constexpr (kIsOptional<T>) {
-    const auto inner = to<std::optional<StableIValue>>(value);
-    return inner ? T(unbox<typename T::value_type>(*inner)) : std::nullopt;
-  } else {
-    return to<T>(value);
+// An op's arguments, and the owner of all that they point to.
+template <class Arguments>
+class Unboxed {
+ public:
+  explicit Unboxed(const StableIValue* stack) {
+    Arguments::fields(arguments_, [&](std::string_view, auto& field) { take(*stack++, field); });
+    // Reading a tensor can throw, so it waits until nothing on the stack lacks an owner.
+    const Tensor* tensor = tensors_.data();
+    Arguments::fields(arguments_, [&]<class T>(std::string_view, T& field) {
+      if constexpr (std::is_base_of_v<View, T>) field = T{(tensor++)->view()};
+      if constexpr (std::is_same_v<T, const View*>) field = (tensor++)->optional_view();
+    });
   }
-}
+  Unboxed(const Unboxed&) = delete;
+
+  const Arguments& arguments() const { return arguments_; }
+
+ private:
+  template <class T>
+  void take(StableIValue value, std::optional<T>& field) {
+    if (const auto inner = torch::stable::detail::to<std::optional<StableIValue>>(value)) {
+      take(*inner, field.emplace());
+    }
+  }
+
+  template <class T>
+  void take(StableIValue value, T& field) {
+    using torch::stable::detail::to;
+    if constexpr (std::is_same_v<T, const View*>) {
+      tensors_[tensor_count_++].adopt(to<std::optional<AtenTensorHandle>>(value).value_or(nullptr));
+    } else if constexpr (kIsTensor<T>) {
+      tensors_[tensor_count_++].adopt(to<AtenTensorHandle>(value));
+    } else if constexpr (kIsString<T>) {
+      field = strings_[string_count_++].adopt(to<StringHandle>(value));
+    } else if constexpr (kIsList<T>) {
+      field = T{Sizes(lists_[list_count_++] = to<std::vector<int64_t>>(value))};
+    } else if constexpr (std::is_same_v<T, DType>) {
+      field = dtype_from_code(to<int32_t>(value));
+    } else {
+      field = to<T>(value);
+    }
+  }
+
+  struct Counts {
+    size_t tensors = 0, strings = 0, lists = 0;
+  };
+  static constexpr Counts kCounts = [] {
+    Counts counts;
+    const Arguments defaults{};
+    Arguments::fields(defaults, [&]<class T>(std::string_view, const T&) {
+      counts.tensors += kIsTensor<T>;
+      counts.strings += kIsString<T>;
+      counts.lists += kIsList<T>;
+    });
+    return counts;
+  }();
+
+  Arguments arguments_;
+  std::array<Tensor, kCounts.tensors> tensors_;
+  std::array<String, kCounts.strings> strings_;
+  std::array<std::vector<int64_t>, kCounts.lists> lists_;
+  size_t tensor_count_ = 0, string_count_ = 0, list_count_ = 0;
+};
+
+// The tensor behind an argument of an Unboxed.
+inline const Tensor& tensor_of(const View& argument) { return *static_cast<const Tensor*>(argument.owner); }
 
 inline void box(StableIValue* stack, Tensor result) {
   *stack = torch::stable::detail::from(result.release());
@@ -78,43 +115,6 @@ inline void box(StableIValue* stack, Tensor result) {
 template <size_t kCount>
 void box(StableIValue* stack, std::array<Tensor, kCount> results) {
   for (Tensor& result : results) box(stack++, std::move(result));
-}
-
-template <class... Arguments>
-std::tuple<Arguments...> unbox_all(const StableIValue* stack) {
-  return [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
-    return std::tuple<Arguments...>(unbox<Arguments>(stack[kIndex])...);
-  }(std::index_sequence_for<Arguments...>{});
-}
-
-template <class Result, class... Arguments>
-Result call(const StableIValue* stack, Result (*function)(const Arguments&...)) {
-  return std::apply(function, unbox_all<Arguments...>(stack));
-}
-
-// The same for a function that takes an Out first, called without one.
-template <class... Arguments>
-Tensor call_allocating(const StableIValue* stack, Tensor (*function)(const Out&, const Arguments&...)) {
-  return std::apply([&](const Arguments&... arguments) { return function(Out(), arguments...); },
-                    unbox_all<Arguments...>(stack));
-}
-
-}  // namespace boxing
-
-template <auto kFunction>
-void boxed(StableIValue* stack, uint64_t, uint64_t) {
-  boxing::box(stack, boxing::call(stack, kFunction));
-}
-template <auto kFunction>
-void boxed_void(StableIValue* stack, uint64_t, uint64_t) {
-  boxing::call(stack, kFunction);
-}
-
-// One function with an Out serves two schemas: op(...) -> Tensor by this, and _op_out(out, ...) by
-// boxed_void.
-template <auto kFunction>
-void boxed_allocating(StableIValue* stack, uint64_t, uint64_t) {
-  boxing::box(stack, boxing::call_allocating(stack, kFunction));
 }
 
 }  // namespace qk

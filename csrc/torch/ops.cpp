@@ -1,7 +1,5 @@
 // The ops' native kernels: plan the job, give it memory, and launch it.
 
-#include "plan/ops.h"
-
 #include <array>
 
 #include "plan/result.h"
@@ -10,13 +8,6 @@
 
 namespace qk {
 namespace {
-
-using Int = std::optional<int64_t>;
-using Float = std::optional<double>;
-using Ints = std::vector<int64_t>;
-using MaybeInts = std::optional<Ints>;
-using MaybeDType = std::optional<DType>;
-using MaybeString = std::optional<String>;
 
 constexpr int64_t kBeyondCache = 16 << 20;  // bytes
 
@@ -64,12 +55,8 @@ void check_overflow(Job job, const Tensor& x) {
   plan::expect_no_overflow(job, x.view(), static_cast<const uint32_t*>(mask.view().data));
 }
 
-// Runs the job on x. Returns the result, unless it went to `out`. `others` are the inputs after x.
-Tensor run(std::string_view op, Job& job, const Tensor& out, const Tensor& x, const auto*... others) {
-  if (out) {
-    plan::expect_out(op, job, out.view(),
-                     std::array<const View*, 1 + sizeof...(others)>{&x.view(), others...});
-  }
+// Runs the job on x. Returns the result, unless it went to `out`.
+Tensor run(Job& job, const Tensor& x, const Tensor& out = {}) {
   const plan::Layout layout = plan::layout_of(job, x.view());
   const LaidOut input(x, layout.input_strides);
   job.streams.x = input.view().data;
@@ -88,118 +75,54 @@ Tensor run(std::string_view op, Job& job, const Tensor& out, const Tensor& x, co
   return {};
 }
 
-Tensor requant(const Out& out, const Tensor& x, const Tensor& input_scale,
-               const MaybeTensor& input_zero_point, const Tensor& output_scale,
-               const MaybeTensor& output_zero_point, const Int& axis, const MaybeTensor& bias,
-               const String& rounding, const String& arithmetic, const MaybeDType& dtype,
-               const Int& quant_min, const Int& quant_max, const bool& clamp, const MaybeString& overflow) {
-  Job job = plan::requant(x.view(), input_scale.view(), input_zero_point.optional_view(), output_scale.view(),
-                          output_zero_point.optional_view(), axis, bias.optional_view(), rounding, arithmetic,
-                          dtype, quant_min, quant_max, clamp, overflow);
-  return run("requant", job, out, x, &input_scale.view(), input_zero_point.optional_view(),
-             &output_scale.view(), output_zero_point.optional_view(), bias.optional_view());
+// An op's kernel, unless it has an overload below: one result, with an element for each of x's.
+template <class Arguments>
+Tensor kernel(const Arguments& a) {
+  Job job = plan::make_job(a);
+  return run(job, tensor_of(a.x));
 }
 
-Tensor requant_scalar(const Tensor& x, const double& input_scale, const Int& input_zero_point,
-                      const double& output_scale, const Int& output_zero_point, const Int& axis,
-                      const MaybeTensor& bias, const String& rounding, const String& arithmetic,
-                      const MaybeDType& dtype, const Int& quant_min, const Int& quant_max, const bool& clamp,
-                      const MaybeString& overflow) {
-  const int64_t zero_points[] = {input_zero_point.value_or(0), output_zero_point.value_or(0)};
-  const View input_zero{&zero_points[0], DType::kInt64}, output_zero{&zero_points[1], DType::kInt64};
-  Job job = plan::requant(x.view(), {&input_scale, DType::kFloat64}, &input_zero,
-                          {&output_scale, DType::kFloat64}, &output_zero, axis, bias.optional_view(),
-                          rounding, arithmetic, dtype, quant_min, quant_max, clamp, overflow);
-  return run("requant", job, {}, x);
+template <class Arguments>
+void kernel_into(const Tensor& out, const Arguments& a) {
+  Job job = plan::make_job(a);
+  std::array<const View*, 1 + kMaxParams> inputs{};
+  size_t count = 0;
+  Arguments::fields(a, [&]<class T>(std::string_view, const T& field) {
+    if constexpr (std::is_same_v<T, View>) inputs.at(count++) = &field;
+    if constexpr (std::is_same_v<T, const View*>) inputs.at(count++) = field;
+  });
+  plan::expect_out(Arguments::kSignature.name, job, out.view(), inputs);
+  run(job, tensor_of(a.x), out);
 }
 
-Tensor requant_fixed(const Out& out, const Tensor& x, const Tensor& multiplier, const Tensor& shift,
-                     const MaybeTensor& input_zero_point, const MaybeTensor& output_zero_point,
-                     const Int& axis, const MaybeTensor& bias, const MaybeString& rounding,
-                     const bool& double_round, const MaybeDType& dtype, const Int& quant_min,
-                     const Int& quant_max, const bool& clamp, const MaybeString& overflow) {
-  Job job = plan::requant_fixed(x.view(), multiplier.view(), shift.view(), input_zero_point.optional_view(),
-                                output_zero_point.optional_view(), axis, bias.optional_view(), rounding,
-                                double_round, dtype, quant_min, quant_max, clamp, overflow);
-  return run("requant_fixed", job, out, x, &multiplier.view(), &shift.view(),
-             input_zero_point.optional_view(), output_zero_point.optional_view(), bias.optional_view());
+std::array<Tensor, 2> kernel(const plan::FakeQuantWithMaskArguments& a) {
+  Job job = plan::make_job(a);
+  Tensor mask = attach_mask(job, tensor_of(a.x));
+  return {run(job, tensor_of(a.x)), std::move(mask)};
 }
 
-Tensor quant(const Out& out, const Tensor& x, const Tensor& scale, const MaybeTensor& zero_point,
-             const Int& axis, const MaybeInts& block_size, const MaybeDType& dtype, const Int& quant_min,
-             const Int& quant_max, const String& rounding, const bool& divide) {
-  Job job = plan::quant(x.view(), scale.view(), zero_point.optional_view(), axis, block_size, dtype,
-                        quant_min, quant_max, rounding, divide);
-  return run("quant", job, out, x, &scale.view(), zero_point.optional_view());
+ObserverState state_of(const plan::ObserveArguments& a) {
+  const auto floats = [](const View& view) { return static_cast<float*>(tensor_of(view).mutable_data()); };
+  return {floats(a.min_val), floats(a.max_val), floats(a.scale),
+          static_cast<int32_t*>(tensor_of(a.zero_point).mutable_data())};
 }
 
-Tensor dequant(const Out& out, const Tensor& x, const Tensor& scale, const MaybeTensor& zero_point,
-               const Int& axis, const MaybeInts& block_size, const MaybeDType& dtype) {
-  Job job = plan::dequant(x.view(), scale.view(), zero_point.optional_view(), axis, block_size, dtype);
-  return run("dequant", job, out, x, &scale.view(), zero_point.optional_view());
-}
-
-// The result, and then the mask if there is room for it.
-template <size_t kOutputs>
-std::array<Tensor, kOutputs> gated_fake_quant(const Tensor& x, const Tensor& scale,
-                                              const MaybeTensor& zero_point, const int64_t& quant_min,
-                                              const int64_t& quant_max, const Int& axis,
-                                              const MaybeInts& block_size, const String& rounding,
-                                              const bool& divide, const MaybeTensor& enabled,
-                                              const bool& relu) {
-  Job job = plan::gated_fake_quant(x.view(), scale.view(), zero_point.optional_view(), quant_min, quant_max,
-                                   axis, block_size, rounding, divide, enabled.optional_view(), relu);
-  std::array<Tensor, kOutputs> outputs;
-  if constexpr (kOutputs == 2) outputs[1] = attach_mask(job, x);
-  outputs[0] = run("fake_quant", job, {}, x);
-  return outputs;
-}
-
-std::array<Tensor, 1> fake_quant(const Tensor& x, const Tensor& scale, const MaybeTensor& zero_point,
-                                 const int64_t& quant_min, const int64_t& quant_max, const Int& axis,
-                                 const MaybeInts& block_size, const String& rounding, const bool& divide) {
-  return gated_fake_quant<1>(x, scale, zero_point, quant_min, quant_max, axis, block_size, rounding, divide,
-                             MaybeTensor(), false);
-}
-
-ObserverState state_of(const Tensor& min_val, const Tensor& max_val, const Tensor& scale,
-                       const Tensor& zero_point) {
-  const auto floats = [](const Tensor& tensor) { return static_cast<float*>(tensor.mutable_data()); };
-  return {floats(min_val), floats(max_val), floats(scale), static_cast<int32_t*>(zero_point.mutable_data())};
-}
-
-void observe(const Tensor& x, const Tensor& min_val, const Tensor& max_val, const Tensor& scale,
-             const Tensor& zero_point, const int64_t& quant_min, const int64_t& quant_max, const Int& axis,
-             const MaybeInts& block_size, const String& update, const double& averaging_constant,
-             const Int& symmetric_zero_point, const MaybeTensor& eps, const Float& range_min,
-             const Float& range_max, const MaybeTensor& enabled, const bool& relu) {
-  Job job =
-      plan::observe(x.view(), min_val.view(), max_val.view(), scale.view(), zero_point.view(), quant_min,
-                    quant_max, axis, block_size, update, averaging_constant, symmetric_zero_point,
-                    eps.optional_view(), range_min, range_max, enabled.optional_view(), relu);
-  job.observation.state = state_of(min_val, max_val, scale, zero_point);
-  const LaidOut input(x, x.view().result_strides());
+std::array<Tensor, 0> kernel(const plan::ObserveArguments& a) {
+  Job job = plan::make_job(a);
+  job.observation.state = state_of(a);
+  const LaidOut input(tensor_of(a.x), a.x.result_strides());
   job.streams.x = input.view().data;
-  launch(job, x.view().device, 0);
+  launch(job, a.x.device, 0);
+  return {};
 }
 
 // The result, and the mask, which is empty unless it was asked for.
-std::array<Tensor, 2> observe_fake_quant(const Tensor& x, const Tensor& min_val, const Tensor& max_val,
-                                         const Tensor& scale, const Tensor& zero_point,
-                                         const int64_t& quant_min, const int64_t& quant_max, const Int& axis,
-                                         const MaybeInts& block_size, const String& update,
-                                         const double& averaging_constant, const Int& symmetric_zero_point,
-                                         const MaybeTensor& eps, const Float& range_min,
-                                         const Float& range_max, const MaybeTensor& enabled, const bool& relu,
-                                         const MaybeTensor& fake_quant_enabled, const bool& divide,
-                                         const bool& with_mask) {
-  Job job = plan::observe_fake_quant(
-      x.view(), min_val.view(), max_val.view(), scale.view(), zero_point.view(), quant_min, quant_max, axis,
-      block_size, update, averaging_constant, symmetric_zero_point, eps.optional_view(), range_min, range_max,
-      enabled.optional_view(), relu, fake_quant_enabled.optional_view(), divide, with_mask);
-  job.observation.state = state_of(min_val, max_val, scale, zero_point);
-  Tensor mask = with_mask ? attach_mask(job, x) : mask_for(0, x);
-  return {run("observe", job, {}, x), std::move(mask)};
+std::array<Tensor, 2> kernel(const plan::ObserveFakeQuantArguments& a) {
+  Job job = plan::make_job(a);
+  job.observation.state = state_of(a);
+  const Tensor& x = tensor_of(a.x);
+  Tensor mask = a.with_mask ? attach_mask(job, x) : mask_for(0, x);
+  return {run(job, x), std::move(mask)};
 }
 
 // The memory for x's gradient. An incoming gradient with other strides is first copied into it, and the
@@ -212,74 +135,66 @@ Tensor gradient_buffer(const Tensor& grad, Sizes strides, const void*& incoming)
   return buffer;
 }
 
-Tensor straight_through(const Tensor& grad, const Tensor& mask, const Ints& strides) {
-  Job job = plan::straight_through(grad.view(), mask.view(), strides);
-  Tensor result = gradient_buffer(grad, strides, job.streams.x);
-  job.streams.mask = static_cast<uint32_t*>(const_cast<void*>(mask.view().data));
-  launch_into(job, result, grad.view().device, true);
+Tensor kernel(const plan::StraightThroughArguments& a) {
+  Job job = plan::make_job(a);
+  Tensor result = gradient_buffer(tensor_of(a.grad), a.strides, job.streams.x);
+  job.streams.mask = static_cast<uint32_t*>(const_cast<void*>(a.mask.data));
+  launch_into(job, result, a.grad.device, true);
   return result;
 }
 
 // The gradients for x, the scale and the zero point. The last two are float64; an absent zero point gets 0.
-std::array<Tensor, 3> lsq(const Tensor& grad, const Tensor& x, const Tensor& scale,
-                          const MaybeTensor& zero_point, const int64_t& quant_min, const int64_t& quant_max,
-                          const Int& axis, const MaybeInts& block_size, const String& rounding,
-                          const bool& divide, const MaybeTensor& enabled, const bool& relu) {
+std::array<Tensor, 3> kernel(plan::LsqArguments a) {
   // A sum lies where its parameter does, so the parameters must be dense.
-  const auto make_dense = [](const Tensor& tensor) {
-    return LaidOut(tensor, tensor.view().result_strides());
-  };
-  const LaidOut dense_scale = make_dense(scale),
-                dense_zero_point = make_dense(zero_point ? zero_point : scale);
-  const View* params[] = {&dense_scale.view(), zero_point ? &dense_zero_point.view() : nullptr};
-  Job job = plan::lsq(grad.view(), x.view(), *params[0], params[1], quant_min, quant_max, axis, block_size,
-                      rounding, divide, enabled.optional_view(), relu);
+  const auto make_dense = [](const View& view) { return LaidOut(tensor_of(view), view.result_strides()); };
+  const LaidOut scale = make_dense(a.scale), zero_point = make_dense(a.zero_point ? *a.zero_point : a.scale);
+  a.scale = scale.view();
+  if (a.zero_point) a.zero_point = &zero_point.view();
+  Job job = plan::make_job(a);
 
-  const LaidOut input = make_dense(x);
+  const LaidOut input = make_dense(a.x);
   job.streams.x = input.view().data;
-  std::array<Tensor, 3> gradients{gradient_buffer(grad, input.view().strides, job.streams.second)};
+  std::array<Tensor, 3> gradients{
+      gradient_buffer(tensor_of(a.grad), input.view().strides, job.streams.second)};
+  const View* params[] = {&a.scale, a.zero_point};
   for (int p = 0; p < 2; ++p) {
     const View shape = params[p] ? *params[p] : View{};
-    Tensor& sums = gradients[1 + p] = x.empty(shape.sizes, shape.strides, DType::kFloat64);
+    Tensor& sums = gradients[1 + p] = tensor_of(a.x).empty(shape.sizes, shape.strides, DType::kFloat64);
     sums.zero();
     if (params[p]) job.sums[p] = static_cast<double*>(sums.mutable_data());
   }
-  launch_into(job, gradients[0], x.view().device, true);
+  launch_into(job, gradients[0], a.x.device, true);
   return gradients;
 }
 
-Tensor cast_deq(const Out& out, const Tensor& x, const Ints& deq, const std::optional<bool>& half_block) {
-  Job job = plan::cast_deq(x.view(), deq, half_block);
-  return run("cast_deq", job, out, x);
-}
-
-Tensor cast_half(const Tensor& x, const double& scale) {
-  Job job = plan::cast_half(x.view(), scale);
-  return run("cast_half", job, {}, x);
-}
-
-Tensor add_deq_relu(const Tensor& a, const Tensor& b, const double& scale) {
-  Job job = plan::add_deq_relu(a.view(), b.view(), scale);
-  const LaidOut addend(b, a.view().result_strides());
+Tensor kernel(const plan::AddDeqReluArguments& arguments) {
+  Job job = plan::make_job(arguments);
+  const LaidOut addend(tensor_of(arguments.b), arguments.a.result_strides());
   job.streams.second = addend.view().data;
-  return run("add_deq_relu", job, {}, a);
+  return run(job, tensor_of(arguments.a));
+}
+
+template <class Arguments>
+void boxed(StableIValue* stack, uint64_t, uint64_t) {
+  box(stack, kernel(Unboxed<Arguments>(stack).arguments()));
+}
+
+template <class Arguments>
+void boxed_into(StableIValue* stack, uint64_t, uint64_t) {
+  const Tensor out(torch::stable::detail::to<AtenTensorHandle>(stack[0]));
+  kernel_into(out, Unboxed<Arguments>(stack + 1).arguments());
 }
 
 }  // namespace
 
 void register_kernels(torch::stable::detail::StableLibrary& library) {
-  library.impl("requant", boxed_allocating<requant>).impl("_requant_out", boxed_void<requant>);
-  library.impl("requant.scalar", boxed<requant_scalar>);
-  library.impl("requant_fixed", boxed_allocating<requant_fixed>)
-      .impl("_requant_fixed_out", boxed_void<requant_fixed>);
-  library.impl("quant", boxed_allocating<quant>).impl("_quant_out", boxed_void<quant>);
-  library.impl("dequant", boxed_allocating<dequant>).impl("_dequant_out", boxed_void<dequant>);
-  library.impl("fake_quant", boxed<fake_quant>).impl("gated_fake_quant", boxed<gated_fake_quant<1>>);
-  library.impl("_fake_quant_with_mask", boxed<gated_fake_quant<2>>);
-  library.impl("observe", boxed_void<observe>).impl("_observe_fake_quant", boxed<observe_fake_quant>);
-  library.impl("_straight_through", boxed<straight_through>).impl("_lsq", boxed<lsq>);
-  library.impl("cast_deq", boxed_allocating<cast_deq>).impl("_cast_deq_out", boxed_void<cast_deq>);
-  library.impl("cast_half", boxed<cast_half>).impl("add_deq_relu", boxed<add_deq_relu>);
+  plan::for_each_op([&]<class Arguments>(const Arguments&) {
+    const std::string name(Arguments::kSignature.name);
+    library.impl(name.c_str(), boxed<Arguments>);
+    if constexpr (Arguments::kSignature.has_out) {
+      library.impl(("_" + name + "_out").c_str(), boxed_into<Arguments>);
+    }
+  });
 }
 
 }  // namespace qk

@@ -1,64 +1,74 @@
-// The ops' schemas. Those without a leading underscore are public: users store programs that name them.
+// The ops' schemas, written out from the lists of their arguments.
 
 #include <torch/csrc/stable/library.h>
 
-#include <string>
+#include <sstream>
+
+#include "plan/arguments.h"
+
+namespace qk {
+namespace {
+
+std::string type_of(const View&) { return "Tensor"; }
+std::string type_of(const View*) { return "Tensor?"; }
+std::string type_of(Sizes) { return "SymInt[]"; }
+std::string type_of(plan::Words) { return "int[]"; }
+std::string type_of(int64_t) { return "int"; }
+std::string type_of(double) { return "float"; }
+std::string type_of(bool) { return "bool"; }
+std::string type_of(std::string_view) { return "str"; }
+std::string type_of(DType) { return "ScalarType"; }
+template <class T>
+std::string type_of(const std::optional<T>&) {
+  return type_of(T{}) + "?";
+}
+
+template <class T>
+void write_default(std::ostream& out, const T& value) {
+  if constexpr (std::is_same_v<T, bool>) {
+    out << (value ? "True" : "False");
+  } else if constexpr (std::is_same_v<T, std::string_view>) {
+    out << '"' << value << '"';
+  } else if constexpr (std::is_arithmetic_v<T>) {
+    out << Exactly{static_cast<double>(value)};
+  } else {
+    out << "None";
+  }
+}
+
+template <class Arguments>
+std::string argument_list(const Arguments& defaults) {
+  const plan::Signature signature = Arguments::kSignature;
+  std::ostringstream list;
+  list.imbue(std::locale::classic());
+  int index = 0;
+  char alias = 'a';
+  Arguments::fields(defaults, [&]<class T>(std::string_view name, const T& value) {
+    list << (index == 0 ? "" : index == signature.positional ? ", *, " : ", ") << type_of(value);
+    if (std::is_same_v<T, plan::Mutable>) list << '(' << alias++ << "!)";
+    list << ' ' << name;
+    if (index++ >= signature.required) write_default(list << '=', value);
+  });
+  return list.str();
+}
+
+std::string result_list(int count) {
+  if (count == 1) return "Tensor";
+  std::string list;
+  for (int i = 0; i < count; ++i) list += i == 0 ? "Tensor" : ", Tensor";
+  return "(" + list + ")";
+}
+
+}  // namespace
 
 STABLE_TORCH_LIBRARY(qk, library) {
-  const auto define = [&](const std::string& name, const std::string& arguments,
-                          const std::string& result = "Tensor") {
-    library.def((name + "(" + arguments + ") -> " + result).c_str());
-  };
-  const auto define_with_out = [&](const std::string& name, const std::string& arguments) {
-    define(name, arguments);
-    define("_" + name + "_out", "Tensor(a!) out, " + arguments, "()");
-  };
-
-  const std::string range = "ScalarType? dtype=None, int? quant_min=None, int? quant_max=None";
-  const std::string integer_output = range + ", bool clamp=True, str? overflow=None";
-  const std::string requant_options =
-      "*, int? axis=None, Tensor? bias=None, str rounding=\"half_even\", str arithmetic=\"float32\", " +
-      integer_output;
-  define_with_out("requant",
-                  "Tensor x, Tensor input_scale, Tensor? input_zero_point, Tensor output_scale, "
-                  "Tensor? output_zero_point, " +
-                      requant_options);
-  define("requant.scalar",
-         "Tensor x, float input_scale, int? input_zero_point, float output_scale, int? output_zero_point, " +
-             requant_options);
-  define_with_out("requant_fixed",
-                  "Tensor x, Tensor multiplier, Tensor shift, Tensor? input_zero_point=None, "
-                  "Tensor? output_zero_point=None, *, int? axis=None, Tensor? bias=None, str? rounding=None, "
-                  "bool double_round=False, " +
-                      integer_output);
-
-  const std::string affine = "Tensor x, Tensor scale, Tensor? zero_point=None, ";
-  const std::string granularity = "*, int? axis=None, SymInt[]? block_size=None, ";
-  const std::string division = "str rounding=\"half_even\", bool divide=False";
-  define_with_out("quant", affine + granularity + range + ", " + division);
-  define_with_out("dequant", affine + granularity + "ScalarType? dtype=None");
-
-  const std::string fake_quant = affine + "int quant_min=-128, int quant_max=127, " + granularity + division;
-  define("fake_quant", fake_quant);
-  const std::string gate = ", Tensor? enabled=None, bool relu=False";
-  define("gated_fake_quant", fake_quant + gate);
-  define("_fake_quant_with_mask", fake_quant + gate, "(Tensor, Tensor)");
-  define("_straight_through", "Tensor grad, Tensor mask, SymInt[] strides");
-  define("_lsq", "Tensor grad, " + fake_quant + gate, "(Tensor, Tensor, Tensor)");
-
-  const std::string state =
-      "Tensor x, Tensor(a!) min_val, Tensor(b!) max_val, Tensor(c!) scale, Tensor(d!) zero_point, "
-      "int quant_min=-128, int quant_max=127, ";
-  const std::string observer =
-      "int? axis=None, SymInt[]? block_size=None, str update=\"extremes\", float averaging_constant=0.01, "
-      "int? symmetric_zero_point=None, Tensor? eps=None, float? range_min=None, float? range_max=None" +
-      gate;
-  define("observe", state + "*, " + observer, "()");
-  define("_observe_fake_quant",
-         state + observer + ", Tensor? fake_quant_enabled=None, bool divide=False, bool with_mask=False",
-         "(Tensor, Tensor)");
-
-  define_with_out("cast_deq", "Tensor x, int[] deq, *, bool? half_block=None");
-  define("cast_half", "Tensor x, float scale");
-  define("add_deq_relu", "Tensor a, Tensor b, float scale");
+  plan::for_each_op([&](const auto& defaults) {
+    const std::string name(defaults.kSignature.name), arguments = argument_list(defaults);
+    library.def((name + "(" + arguments + ") -> " + result_list(defaults.kSignature.results)).c_str());
+    if (defaults.kSignature.has_out) {
+      library.def(("_" + name + "_out(Tensor(a!) out, " + arguments + ") -> ()").c_str());
+    }
+  });
 }
+
+}  // namespace qk

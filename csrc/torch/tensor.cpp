@@ -73,6 +73,7 @@ void Tensor::read_view() const {
   view_.sizes = {sizes, static_cast<size_t>(rank)};
   view_.strides = {strides, static_cast<size_t>(rank)};
   view_.dtype = dtype_from_code(dtype);
+  view_.owner = this;
   // Sharded training frees a parameter's storage and keeps its shape.
   if (view_.data == nullptr && view_.size() > 0) {
     throw std::runtime_error("qk: a tensor has elements but no memory");

@@ -15,10 +15,10 @@ class Tensor {
  public:
   Tensor() = default;  // absent
   explicit Tensor(AtenTensorHandle handle) : handle_(handle) {}
-  Tensor(Tensor&& other) noexcept : handle_(std::exchange(other.handle_, nullptr)), view_(other.view_) {}
+  Tensor(Tensor&& other) noexcept : handle_(std::exchange(other.handle_, nullptr)) {}
   Tensor& operator=(Tensor&& other) noexcept {
     std::swap(handle_, other.handle_);
-    std::swap(view_, other.view_);
+    view_ = other.view_ = {};  // a view names its owner
     return *this;
   }
   ~Tensor() {
@@ -26,6 +26,7 @@ class Tensor {
   }
 
   explicit operator bool() const { return handle_ != nullptr; }
+  void adopt(AtenTensorHandle handle) { handle_ = handle; }  // while absent
   AtenTensorHandle release() { return std::exchange(handle_, nullptr); }
 
   const View& view() const {

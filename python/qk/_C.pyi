@@ -1,8 +1,14 @@
 from collections.abc import Callable, Sequence
+from typing import Any
 
 COMPILER: str
 CUDA_VERSION: str  # of the toolkit that built libqk_cuda.so; empty if there is none
 WHY_NO_CUDA: str
+ELEMENT_TYPES: list[tuple[str, int, int, int, str]]  # name, bits, lowest, highest, storage
+ROUNDINGS: list[str]
+# For each op: its planner, its arguments with their defaults, and whether it has a twin that fills `out`.
+# The planner takes the arguments by name, with a View for a tensor and a name for a dtype.
+OPS: dict[str, tuple[Callable[[dict[str, Any]], Job], dict[str, Any], bool]]
 
 def isas() -> dict[str, str]:
     """Each ISA, best first, with the reason that it cannot run here, or an empty string."""
@@ -11,6 +17,7 @@ def active_isa() -> str: ...
 def choose_isa(name: str, /) -> None: ...
 def allow_huge_pages(allowed: bool, /) -> None: ...
 def quantize_multiplier(ratio: float, /) -> tuple[int, int]: ...
+def parse_format(name: str, /) -> dict[str, Any]: ...
 
 class View:
     def __init__(
@@ -20,6 +27,7 @@ class View:
 class Job:
     """See csrc/core/job.h."""
 
+    kernel: str
     size: int
     dtype: str
     rounding: str
@@ -28,7 +36,6 @@ class Job:
     update: str
     quant_min: int
     quant_max: int
-    divide: bool
     constants: list[float | None]  # each parameter's one value, if the host has it
     loops: list[
         tuple[int, list[int], list[int]]
@@ -38,6 +45,3 @@ class Job:
 
     def expect_out(self, op: str, out: View, inputs: Sequence[View], /) -> None: ...
     def expect_no_overflow(self, x: View, mask: View, /) -> None: ...
-
-# plan_<op>, for each op: takes its arguments in order, with a View for a tensor and a name for a dtype.
-def __getattr__(name: str) -> Callable[..., Job]: ...

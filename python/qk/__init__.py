@@ -1,23 +1,28 @@
 """Fused, bit-exact quantization kernels for PyTorch. Importing qk registers `torch.ops.qk.*`."""
 
-from qk import _autograd, _fake, _native, ascend  # noqa: F401  (the first three register the ops)
-from qk._backends import use_backend
-from qk._dropin import (
-    FakeQuantize,
-    FusedMovingAvgObsFakeQuantize,
-    LearnableFakeQuantize,
-    MinMaxObserver,
-    MovingAverageMinMaxObserver,
-    MovingAveragePerChannelMinMaxObserver,
-    PerChannelMinMaxObserver,
-    accelerate,
-)
-from qk._functional import dequant, fake_quant, quant, quantize_multiplier, requant, requant_fixed
-from qk._match import match_targets
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from qk import ascend
 from qk._modules import Dequantize, Requantize
+from qk._ops.backends import use_backend
+from qk._ops.functions import dequant, fake_quant, quant, quantize_multiplier, requant, requant_fixed
+from qk._ops.match import match_targets
 from qk._targets import TARGETS
 from qk._training import sync_ranges
 from qk._version import VERSION
+
+if TYPE_CHECKING:
+    from qk._dropin import (
+        FakeQuantize,
+        FusedMovingAvgObsFakeQuantize,
+        LearnableFakeQuantize,
+        MinMaxObserver,
+        MovingAverageMinMaxObserver,
+        MovingAveragePerChannelMinMaxObserver,
+        PerChannelMinMaxObserver,
+    )
+    from qk._dropin.accelerate import accelerate
 
 __version__ = VERSION
 
@@ -44,3 +49,14 @@ __all__ = [
     "sync_ranges",
     "use_backend",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The drop-in modules load on first use, since they watch for torchao's import."""
+    if name not in __all__:
+        raise AttributeError(f"module 'qk' has no attribute {name!r}")
+    return globals().setdefault(name, getattr(importlib.import_module("qk._dropin"), name))
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

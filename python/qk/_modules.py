@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from qk._arguments import as_bias, as_scale, as_zero_point
 from qk._buffers import ExactBuffers
-from qk._functional import dequant, requant
+from qk._ops.arguments import as_bias, as_scale, as_zero_point
+from qk._ops.functions import dequant, requant
 
 
 class _IntegerOp(ExactBuffers):

@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from qk._arguments import call
-from qk._fake import expect_out_like
+from qk._ops.arguments import call
+from qk._ops.results import expect_out_like
 
 __all__ = ["DeqScale", "add_deq_relu", "cast_deq", "cast_half"]
 

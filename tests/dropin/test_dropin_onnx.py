@@ -10,6 +10,7 @@ from dropin_support import INT8, PER_CHANNEL, assert_same_state, frozen, state_o
 from torch import nn
 
 import qk
+from qk._formats import Format
 from qk._training import FakeQuantModule, Step, unobserved_range
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
@@ -62,14 +63,13 @@ def test_onnx_follows_the_flags_of_a_copy(dynamo, tmp_path):
 class Blocks(FakeQuantModule):
     def __init__(self, block_size):
         super().__init__()
-        self._step = Step(-8, 7, block_size=block_size, relu=True, divide=True)
+        self._step = Step(Format.of(torch.int4, block_size=block_size, divide=True), relu=True)
         self._buffers.update(unobserved_range((0,)))
 
 
 @pytest.mark.integration
-def test_blocks_along_one_axis_in_onnx(tmp_path):
+@pytest.mark.parametrize("block_size", [(1, 4), (2, 4), (-1, 4), (1, -1), (2, -1)], ids=str)
+def test_blocks_in_onnx(block_size, tmp_path):
     x = torch.randn(4, 10)
-    model = frozen(Blocks, {"block_size": (1, 4)}, x / 2)
+    model = frozen(Blocks, {"block_size": block_size}, x / 2)
     assert torch.equal(to_onnx(model, x, True, tmp_path / "model.onnx")[1], model(x))
-    with pytest.raises(RuntimeError, match="blocks along one axis only"):
-        to_onnx(frozen(Blocks, {"block_size": (2, 4)}, x), x, False, tmp_path / "model.onnx")

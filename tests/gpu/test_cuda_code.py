@@ -10,20 +10,22 @@ from pathlib import Path
 import pytest
 import torch
 
-from qk import _C, _backends, _native
+from qk import _C
+from qk._ops import backends, native
 
 LIBRARY = Path(_C.__file__).with_name("libqk_cuda.so")
+FAKE_QUANT = "FakeQuant<qk::Integers<float> >"
 HOT = [
-    "FakeQuant<float>",
-    "Quant<float, false>",
-    "Dequant<float, int>",
+    FAKE_QUANT,
+    "Quant<qk::Integers<float>, false>",
+    "Dequant<qk::Integers<float>, int>",
     "Requant<qk::FloatRatio<float>, false>",
     "Requant<qk::FixedPoint32, false>",
     "StraightThrough<int>",
     "sum_chunks<float, 4>",
-    "fused_rows<float>",
-    "fused_rows<qk::BFloat16>",
-    "fused_rows<qk::Float16>",
+    "fused_rows<float, true>",
+    "fused_rows<qk::BFloat16, true>",
+    "fused_rows<qk::Float16, true>",
 ]
 READ_ONLY = ["range_chunks<float, 4>", "range_chunks<qk::BFloat16, 8>", "range_chunks<qk::Float16, 8>"]
 
@@ -49,8 +51,8 @@ def hot(all_kernels, formula):
 
 
 def test_the_library_loads_and_registers_every_op():
-    assert _native.CUDA_MISSING is None
-    for op in _backends._KERNELS["reference"]:
+    assert native.CUDA_MISSING is None
+    for op in backends._KERNELS["reference"]:
         assert torch._C._dispatch_has_kernel_for_dispatch_key(f"qk::{op}", "CUDA")
 
 
@@ -73,14 +75,14 @@ def test_hot_kernels_do_not_spill(formula):
 
 
 def test_four_blocks_of_fake_quant_fit_on_a_multiprocessor():
-    for usage in hot(kernels(dump("-res-usage"), "Function "), "FakeQuant<float>"):
+    for usage in hot(kernels(dump("-res-usage"), "Function "), FAKE_QUANT):
         assert int(re.search(r"REG:(\d+)", usage)[1]) <= 64
 
 
 def test_the_observers_divide_exactly():
     code = dump("-ptx")
     # A definition runs from its name to the first brace that starts a line.
-    for name in ("fused_rows<float>", "Groups::update"):
+    for name in ("fused_rows<float, true>", "Groups::update"):
         bodies = re.findall(rf"^\S*\s?\.(?:entry|func) .*{name}.*\n(?:[^}};].*\n|\n)*}}", code, re.MULTILINE)
         assert bodies
         assert all(body.count("div.rn.f32") >= 3 for body in bodies)

@@ -12,10 +12,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from qk._backends import interpreting_triton
-from qk._backends.kernels import Outputs, kernels
-from qk._fake import empty_mask
-from qk._plan import OBSERVING, PLANNERS, bind, plan
+from qk._ops import table
+from qk._ops.backends import interpreting_triton
+from qk._ops.backends.kernels import Outputs, kernels
+from qk._ops.plan import plan
+from qk._ops.results import empty_mask
 from qk.ascend import DeqScale
 
 triton = pytest.importorskip("triton")
@@ -252,7 +253,12 @@ def test_observing_with_new_values_does_not_compile_again(compiled, layout):
     [
         ("observe", "short_tiles", torch.float16, {"update": "extremes", "switches": False}),
         ("observe", "odd_channels_first", torch.float64, {"update": "latest", "symmetric_zero_point": 0}),
-        ("_observe_fake_quant", "groups", torch.float64, {"update": "blend", "relu": True, "divide": True}),
+        (
+            "_observe_fake_quant",
+            "groups",
+            torch.float64,
+            {"update": "blend", "relu": True, "format": "int4,rounding=half_away,divide=True"},
+        ),
     ],
     ids=str,
 )
@@ -313,10 +319,9 @@ def test_parameters_of_different_shapes(compiled, op, zero_point):
 
 def test_the_overflow_pass(compiled):
     x = on_device((1001,), torch.int32)
-    arguments = bind(
-        "requant", (x, number(0.3), None, number(0.5), None), {"clamp": False, "overflow": "raise"}
-    )
-    (kernel,) = compiled(run, plan("requant", arguments), Outputs(None, empty_mask(x)))
+    op = table.OPS["requant"]
+    arguments = op.bind((x, number(0.3), None, number(0.5), None), {"clamp": False, "overflow": "raise"})
+    (kernel,) = compiled(run, plan(op, arguments), Outputs(None, empty_mask(x)))
     assert not inexact_signs(kernel)
 
 
@@ -347,7 +352,12 @@ def test_ops_without_tensor_parameters(compiled, op):
 
 
 def test_every_op_is_compiled():
-    assert {op for op, *_ in HOT + OTHERS} | {*PLAIN, *OBSERVING} >= set(PLANNERS)
+    assert {op for op, *_ in HOT + OTHERS} | {
+        *PLAIN,
+        "observe",
+        "_observe_fake_quant",
+        "requant.scalar",
+    } >= set(table.OPS)
 
 
 def test_an_unaligned_pointer_gets_narrow_loads(compiled):

@@ -6,8 +6,8 @@
 #include <numeric>
 #include <utility>
 
+#include "plan/arguments.h"
 #include "plan/checks.h"
-#include "plan/ops.h"
 
 using namespace qk;
 using enum DType;
@@ -167,7 +167,7 @@ void Case::plan_affine(Op op) {
     View mask = tensor({ceil_div(x.size(), kMaskBits)}, {1}, kInt32, Values::kAnyInt32);
     plan_twice([&] {
       mask.device = x.device;
-      return plan::straight_through(x, mask, strides_);
+      return plan::make_job(plan::StraightThroughArguments{x, mask, strides_});
     });
     job.streams.mask = device_job.streams.mask = static_cast<uint32_t*>(const_cast<void*>(mask.data));
     return;
@@ -199,17 +199,16 @@ void Case::plan_affine(Op op) {
   const bool relu = below(3) == 0;
 
   plan_twice([&] {
+    const plan::AffineArguments affine{x, scale, zero_point};
+    const plan::GranularityArguments groups{.block_size = block_size};
     if (op == Op::kQuant) {
-      return plan::quant(x, scale, zero_point, {}, block_size, integer, {},
-                         highest == 7 ? plan::Int(7) : std::nullopt, rounding, divide);
+      const plan::OutputArguments output{integer, {}, highest == 7 ? plan::Int(7) : std::nullopt};
+      return plan::make_job(plan::QuantArguments{affine, groups, output, {rounding, divide}});
     }
-    if (op == Op::kDequant) return plan::dequant(x, scale, zero_point, {}, block_size, real);
-    if (grad) {
-      return plan::lsq(*grad, x, scale, zero_point, ~highest, highest, {}, block_size, rounding, divide,
-                       enabled, relu);
-    }
-    return plan::gated_fake_quant(x, scale, zero_point, ~highest, highest, {}, block_size, rounding, divide,
-                                  enabled, relu);
+    if (op == Op::kDequant) return plan::make_job(plan::DequantArguments{affine, groups, real});
+    const plan::GatedFakeQuantArguments gated{
+        {affine, groups, {rounding, divide}, ~highest, highest}, enabled, relu};
+    return grad ? plan::make_job(plan::LsqArguments{gated, *grad}) : plan::make_job(gated);
   });
   writes_mask = op == Op::kFakeQuant && below(3);
   if (grad) sum_counts[0] = scale.size();
@@ -267,14 +266,18 @@ void Case::plan_observe() {
   writes_out = below(4);
   writes_mask = writes_out && below(3);
 
+  const std::string rounding(kRoundings[below(2) ? 0 : below(6)].name);
+  const std::string format = "int16,quant_min=" + std::to_string(~highest) +
+                             ",quant_max=" + std::to_string(highest) + ",rounding=" + rounding +
+                             (divide ? ",divide=True" : "") +
+                             (symmetric ? ",symmetric_zero_point=" + std::to_string(*symmetric) : "");
+
   plan_twice([&] {
-    if (!writes_out) {
-      return plan::observe(x, min, max, scale, zero_point, ~highest, highest, axis, block_size, update,
-                           constant, symmetric, eps, range_min, range_max, enabled, relu);
-    }
-    return plan::observe_fake_quant(x, min, max, scale, zero_point, ~highest, highest, axis, block_size,
-                                    update, constant, symmetric, eps, range_min, range_max, enabled, relu,
-                                    fake_quant_enabled, divide, writes_mask);
+    const plan::ObserveArguments observe{
+        {axis, block_size}, x,         {min},     {max},     {scale}, {zero_point}, ~highest, highest, update,
+        constant,           symmetric, range_min, range_max, eps,     enabled,      relu};
+    if (!writes_out) return plan::make_job(observe);
+    return plan::make_job(plan::ObserveFakeQuantArguments{observe, fake_quant_enabled, writes_mask, format});
   });
 }
 
@@ -300,12 +303,11 @@ void Case::plan_requant() {
   const DType first_dtype = presplit ? kInt64 : pick({kFloat32, kFloat64});
   const View& first = parameter(first_dtype, presplit ? Values::kMultiplier : Values::kScale, channels);
   plan_twice([&] {
-    if (presplit) {
-      return plan::requant_fixed(x, first, second, input_zero_point, output_zero_point, {}, bias, rounding,
-                                 double_round, dtype, lowest, {}, clamp, {});
-    }
-    return plan::requant(x, first, input_zero_point, second, output_zero_point, {}, bias, rounding,
-                         arithmetic, dtype, lowest, {}, clamp, {});
+    const plan::RescaleArguments common{
+        {dtype, lowest}, x, input_zero_point, output_zero_point, bias, {}, clamp};
+    if (presplit)
+      return plan::make_job(plan::RequantFixedArguments{common, first, second, rounding, double_round});
+    return plan::make_job(plan::RequantArguments{common, first, second, rounding, arithmetic});
   });
   writes_mask = !clamp;
 }
@@ -315,7 +317,10 @@ void Case::plan_ascend(Op op) {
     const View& a = input(kInt32);
     const View* b = op == Op::kAddDeqRelu ? &input(kInt32) : nullptr;
     const double scale = pick({0.1, -0.003, 1e-7});
-    return plan_twice([&] { return b ? plan::add_deq_relu(a, *b, scale) : plan::cast_half(a, scale); });
+    return plan_twice([&] {
+      return b ? plan::make_job(plan::AddDeqReluArguments{a, *b, scale})
+               : plan::make_job(plan::CastHalfArguments{a, scale});
+    });
   }
   const std::optional<bool> half_block = below(2) ? std::optional<bool>(below(2)) : std::nullopt;
   if (half_block) sizes_.back() = ceil_div(sizes_.back(), 16) * 16;
@@ -326,6 +331,6 @@ void Case::plan_ascend(Op op) {
     word = reinterpret<int32_t>(static_cast<float>(draw(Values::kScale, kFloat32)));
     word |= below(1024) << 37;
   }
-  plan_twice([&] { return plan::cast_deq(x, words_, half_block); });
+  plan_twice([&] { return plan::make_job(plan::CastDeqArguments{x, {words_}, half_block}); });
   job.streams.keep_other_half = device_job.streams.keep_other_half = half_block && below(2);
 }

@@ -3,19 +3,36 @@
 import copy
 import math
 import pickle
+import re
+from collections import OrderedDict
 
 import pytest
 import torch
 from torch import nn
 
+from qk.quantization import Quantizer
+from qk.quantization._op_schemas import OTHER
+from qk.quantization._placement import OUTPUT, Operand, Source, spec_for
 from qk.quantization.config import ModuleQuantizerConfig, QATSchedule, QuantizerConfig
-from qk.quantization.config._resolve import input_spec, output_spec, resolve, state_spec
+from qk.quantization.config._resolve import ModuleConfigs
 from qk.quantization.spec import PerBlockGranularity, PerChannelGranularity, QuantizationSpec
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 W8, W4 = ModuleQuantizerConfig.presets.w8(), ModuleQuantizerConfig.presets.w4()
 DEFAULT = ModuleQuantizerConfig()
+
+
+def input_spec(config, index):
+    return spec_for(config, OTHER, Operand(index))
+
+
+def output_spec(config):
+    return spec_for(config, OTHER, OUTPUT)
+
+
+def state_spec(config, name):
+    return spec_for(config, OTHER, Operand(0, Source.PARAMETER, name))
 
 
 class Block(nn.Module):
@@ -30,7 +47,7 @@ def model():
 
 
 def overridden(config, model):
-    return {name: chosen for name, chosen in resolve(config, model).items() if chosen != DEFAULT}
+    return {name: chosen for name, chosen in ModuleConfigs(config, model).items() if chosen != DEFAULT}
 
 
 @pytest.mark.parametrize("never", [None, math.inf, ".inf"])
@@ -76,7 +93,7 @@ def test_spec_look_up():
     int4, int16 = QuantizationSpec("int4"), QuantizationSpec("int16")
     config = ModuleQuantizerConfig({"*": int4, "1": int16, 2: None}, {0: int16}, None)
     assert [input_spec(config, index) for index in range(4)] == [int4, int16, None, int4]
-    assert [output_spec(config, index) for index in range(2)] == [int16, None]
+    assert output_spec(config) == int16
     assert state_spec(config, "weight") is None
     assert input_spec(None, 0) is None
 
@@ -151,13 +168,15 @@ def test_a_name_beats_a_type_which_beats_the_global_config(model):
 def test_the_last_whole_match_wins(model):
     config = QuantizerConfig(module_name_configs={r".*\.fc": W4, r"block2\.f.": None})
     assert overridden(config, model) == {"block1.fc": W4, "block2.fc": None}
-    with pytest.warns(UserWarning, match=r"block2.*has no effect: module_name_configs\['\.\*"):
-        assert resolve(config.set_module_name(r".*\.fc", W8), model)["block2.fc"] == W8
+    chosen = ModuleConfigs(config.set_module_name(r".*\.fc", W8), model)
+    assert chosen["block2.fc"] == W8
+    (warning,) = chosen.warnings
+    assert re.search(r"block2.*has no effect: module_name_configs\['\.\*", warning)
 
 
 def test_a_type_covers_its_children(model):
     config = QuantizerConfig(module_type_configs={Block: None, nn.Conv2d: W4})
-    chosen = resolve(config, model)
+    chosen = ModuleConfigs(config, model)
     assert [chosen[name] for name in ("block1.fc", "block1.conv", "head")] == [None, W4, DEFAULT]
 
 
@@ -176,7 +195,7 @@ def test_a_shared_module_has_one_config(model):
 
 
 def test_only_for(model):
-    chosen = resolve(QuantizerConfig.presets.w4().only_for([nn.Conv2d, "head"]), model)
+    chosen = ModuleConfigs(QuantizerConfig.presets.w4().only_for([nn.Conv2d, "head"]), model)
     assert {name for name in chosen if chosen[name]} == {"block1.conv", "block2.conv", "head"}
     assert chosen["head"] == W4
 
@@ -185,7 +204,7 @@ def test_dicts_edited_in_place_are_checked(model):
     config = QuantizerConfig()
     config.module_type_configs[nn.Conv2d] = None
     config.global_config.op_input_spec["1"] = {"dtype": "int4"}
-    chosen = resolve(config, model)
+    chosen = ModuleConfigs(config, model)
     assert chosen["block1.conv"] is None
     assert input_spec(chosen["head"], 1) == QuantizationSpec("int4")
 
@@ -204,13 +223,15 @@ def test_dicts_edited_in_place_are_checked(model):
 )
 def test_selectors_that_match_nothing(fields, message, model):
     with pytest.raises(ValueError, match=message):
-        resolve(QuantizerConfig(**fields), model)
+        ModuleConfigs(QuantizerConfig(**fields), model)
 
 
 def test_an_override_that_drops_the_schedule_warns(model):
     scheduled = ModuleQuantizerConfig(qat_schedule=QATSchedule(0, 5))
     with pytest.warns(UserWarning, match=r"module_name_configs\['head'\] has no qat_schedule") as caught:
-        assert resolve(QuantizerConfig(scheduled, {}, {"head": W4}), model)["head"].qat_schedule is None
+        config = QuantizerConfig(scheduled, {}, {"head": W4}, "eager")
+        Quantizer(nn.Sequential(OrderedDict(head=model["head"])), config).prepare(torch.ones(1, 1))
+    assert ModuleConfigs(config, model)["head"].qat_schedule is None
     assert caught[0].filename == __file__
     for harmless in (None, scheduled, ModuleQuantizerConfig(None, None, None)):
-        resolve(QuantizerConfig(scheduled, {}, {"head": harmless}), model)
+        assert not ModuleConfigs(QuantizerConfig(scheduled, {}, {"head": harmless}), model).warnings

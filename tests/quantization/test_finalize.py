@@ -24,7 +24,7 @@ from torch import nn
 import qk
 from qk.quantization import IntegerLayer, Quantizer
 from qk.quantization.spec import FakeQuantizeImplBase
-from support import assert_same_bits
+from support import assert_same_bits, by_reference
 
 
 @pytest.fixture(scope="module")
@@ -92,11 +92,10 @@ def test_firmware_can_rebuild_each_layer_from_what_it_exposes(residual, images, 
         assert_same_bits(y, expected)
 
 
-def test_every_back_end_gives_the_same_bits(residual, backend):
+def test_every_back_end_gives_the_same_bits(residual, kernel_backend):
     with torch.device("cpu"):
         integer, x = residual[0].finalize("gemmlowp"), torch.randn(2, *IMAGE)
-        with qk.use_backend("reference"):
-            expected = integer(x)
+        expected = by_reference(integer, x)
     device = torch.get_default_device()
     assert_same_bits(integer.to(device)(x.to(device)), expected)
 

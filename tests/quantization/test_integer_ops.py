@@ -8,21 +8,22 @@ import torch
 import torch.nn.functional as F
 
 import qk
+from qk._formats import Format
+from qk.deploy import RUNTIMES, Add, AveragePool, Grid, IntegerLayer, Mean, Rescale, Selection, Table
+from qk.deploy.pooling import Window
+from qk.deploy.runtimes.fma import fma
 from qk.quantization._graph.layer import Layer
-from qk.quantization._integer.elementwise import Add, Requantize, Table
-from qk.quantization._integer.fma import fma
-from qk.quantization._integer.grid import Grid
-from qk.quantization._integer.layers import IntegerLayer
-from qk.quantization._integer.pooling import AveragePool, Mean, Selection, Window
 from support import assert_same_bits
 
+ORT = RUNTIMES["onnxruntime"]
 LINEAR = Layer("block.fc", "linear", {})
 
 
 def grid(scale, zero_point=0, dtype=torch.int8, bounds=None):
     scale = torch.as_tensor(scale, dtype=torch.float32)
     zero_point = torch.as_tensor(zero_point).expand(scale.shape)
-    return Grid(scale, zero_point, dtype, bounds, axis=0 if scale.dim() else None)
+    narrowed = dict(zip(("quant_min", "quant_max"), bounds or (), strict=False))
+    return Grid(scale, zero_point, Format.of(dtype, axis=0 if scale.dim() else None, divide=True, **narrowed))
 
 
 def integers(on, *shape):
@@ -33,7 +34,7 @@ def layer(op, weight, input_grid, output_grid=None, bias=None, weight_grid=None,
     """`weight` holds the integers."""
     weight_grid = weight_grid or grid(1.0)
     weight = weight_grid.dequantize(weight)
-    return IntegerLayer(op, weight, bias, input_grid, weight_grid, output_grid, target)
+    return IntegerLayer(op, weight, bias, input_grid, weight_grid, output_grid, RUNTIMES[target])
 
 
 def to_float32(value):
@@ -107,7 +108,7 @@ def test_sums_are_exact_far_past_float32_under_any_precision_setting(op, monkeyp
 
 @pytest.mark.parametrize("target", ["gemmlowp", "tosa_single"])
 def test_multipliers_and_shifts_reproduce_a_layer(backend, target):
-    input_grid, output_grid = grid(0.02, -5), grid(0.11, -20).narrowed(0, 6)
+    input_grid, output_grid = grid(0.02, -5), grid(0.11, -20)._narrowed(0, 6)
     weight_grid = grid(torch.rand(5) / 10 + 0.01, bounds=(-8, 7))
     x, weight, bias = integers(input_grid, 3, 7, 400), integers(weight_grid, 5, 400), torch.randn(5)
     linear = layer(LINEAR, weight, input_grid, output_grid, bias, weight_grid, target)
@@ -168,13 +169,13 @@ def test_add_follows_its_formula(backend, dtype):
     pairs = zip(a.tolist(), b.tolist(), strict=True)
     sums = torch.tensor([round(to_float32(x * ra + to_float32(y * rb + offset))) for x, y in pairs])
 
-    assert_same_bits(Add(*grids)(a, b), sums.clamp(grids[2].quant_min, grids[2].quant_max).to(dtype))
+    assert_same_bits(Add(*grids, ORT)(a, b), sums.clamp(grids[2].quant_min, grids[2].quant_max).to(dtype))
 
 
 def test_int8_adds_as_uint8_does():
     parameters = [(0.03, 3), (0.09, 131), (0.06, 77)]
-    unsigned = Add(*(grid(scale, zero_point, torch.uint8) for scale, zero_point in parameters))
-    signed = Add(*(grid(scale, zero_point - 128) for scale, zero_point in parameters))
+    unsigned = Add(*(grid(scale, zero_point, torch.uint8) for scale, zero_point in parameters), ORT)
+    signed = Add(*(grid(scale, zero_point - 128) for scale, zero_point in parameters), ORT)
     a = torch.arange(256)
     b = a[:, None]
     assert_same_bits(
@@ -187,14 +188,14 @@ def test_a_table_holds_every_input(dtype):
     input_grid, output_grid = grid(0.013, 9, dtype), grid(2 / 256, 128, torch.uint8)
     q = torch.arange(input_grid.quant_min, input_grid.quant_max + 1).flip(0).to(dtype)
     exact = (((q.double() - 9) * input_grid.scale).tanh() * 128 + 128).clamp(0, 255)
-    assert (Table("tanh", input_grid, output_grid)(q) - exact).abs().max() < 0.5001
+    assert (Table("tanh", input_grid, output_grid, ORT)(q) - exact).abs().max() < 0.5001
 
 
 def test_requantize_takes_the_targets_rounding():
     q = torch.tensor([-17, 14], dtype=torch.int8)  # -2.5 and 1.375 on the new grid
     results = {"xnnpack": [-1, 2], "onnxruntime": [-1, 2], "gemmlowp": [-2, 3], "ruy_x86": [-1, 3]}
     for target, expected in results.items():
-        assert Requantize(grid(1.0, 3), grid(8.0, 1), target)(q).tolist() == expected
+        assert Rescale(grid(1.0, 3), grid(8.0, 1), RUNTIMES[target])(q).tolist() == expected
 
 
 def test_max_pooling_ignores_the_padding():
@@ -212,17 +213,19 @@ def test_average_pooling_divides_as_torch_does(rank, ceil_mode, count_include_pa
     q = integers(input_grid, 2, 3, *(8, 10)[:rank])
     exact = window.average((q.double() + 7) * 0.25) / output_grid.scale + 11
     for target in ("onnxruntime", "cmsis_nn_single"):
-        pooled = AveragePool("pool", window, input_grid, output_grid, target)(q)
+        pooled = AveragePool("pool", window, input_grid, output_grid, RUNTIMES[target])(q)
         assert (pooled - exact).abs().max() < 0.5001
 
 
 def test_a_mean_breaks_ties_as_the_target_does():
     q = torch.tensor([[[3, 4], [2, 3], [-2, -1]]], dtype=torch.int8)  # 2.5, 1.5 and -2.5 from the zero point
     for target, expected in {"xnnpack": [3, 3, -1], "tvm_tonearest": [4, 3, -2], "mlir": [3, 2, -1]}.items():
-        assert Mean("pool", (-1,), False, grid(0.5, 1), grid(0.5, 1), target)(q).tolist() == [expected]
+        assert Mean("pool", (-1,), False, grid(0.5, 1), grid(0.5, 1), RUNTIMES[target])(q).tolist() == [
+            expected
+        ]
 
 
 def test_a_mean_that_could_overflow_is_refused():
     wide = grid(1.0, 0, torch.int16)
     with pytest.raises(ValueError, match="pool: a sum of 90000 values"):
-        Mean("pool", (0, 1), False, wide, wide, "xnnpack")(integers(wide, 300, 300))
+        Mean("pool", (0, 1), False, wide, wide, ORT)(integers(wide, 300, 300))

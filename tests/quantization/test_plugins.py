@@ -78,8 +78,8 @@ def _registries(monkeypatch):
         monkeypatch.setattr(base, "REGISTRY", dict(base.REGISTRY))
 
 
-def make(is_weight=False, relu=False, **fields):
-    return make_quantizer(QuantizationSpec(**fields), is_weight=is_weight, relu=relu)
+def make(is_weight=False, **fields):
+    return make_quantizer(QuantizationSpec(**fields), is_weight=is_weight)
 
 
 def with_gradient(function, x):
@@ -208,10 +208,8 @@ def test_a_calculator_gets_the_tensor_and_a_range_that_broadcasts():
             seen.extend(value.tolist() for value in (tensor, min_val, max_val))
             return max_val / 100, None, None
 
-    quantizer = make(
-        relu=True, dtype="uint8", granularity=PerChannelGranularity(0), qparam_calculator_cls=Spy
-    )
-    assert quantizer(torch.tensor([[-1.0, -2.0], [25.0, 50.0]])).tolist() == [[0, 0], [25, 50]]
+    quantizer = make(dtype="uint8", granularity=PerChannelGranularity(0), qparam_calculator_cls=Spy)
+    assert quantizer(torch.tensor([[-1.0, -2.0], [25.0, 50.0]]), relu=True).tolist() == [[0, 0], [25, 50]]
     assert seen == [[[0, 0], [25, 50]], [[0], [0]], [[0], [50]]]
     assert (quantizer.scale.tolist(), quantizer.zero_point.tolist()) == ([2**-23, 0.5], [128, 128])
 
@@ -250,11 +248,11 @@ def test_a_plugin_with_no_running_range_serves_tokens_with_the_observer_off():
 
 
 def test_a_rounding_plugin_obeys_the_flag_and_keeps_the_dtype():
-    quantizer = make(relu=True, dtype="uint4", qscheme="asymmetric", fake_quantize_cls=Floor)
+    quantizer = make(dtype="uint4", qscheme="asymmetric", fake_quantize_cls=Floor)
     x = torch.tensor([-1, 1.75, 15], dtype=torch.bfloat16)
-    assert_same_bits(quantizer(x), torch.tensor([0, 1, 15], dtype=torch.bfloat16))
+    assert_same_bits(quantizer(x, relu=True), torch.tensor([0, 1, 15], dtype=torch.bfloat16))
     quantizer.disable_fake_quant()
-    assert quantizer(x).tolist() == [0, 1.75, 15]
+    assert quantizer(x, relu=True).tolist() == [0, 1.75, 15]
 
 
 @pytest.mark.parametrize(

@@ -29,8 +29,16 @@ KINDS = {
 each_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 
 
+def with_relu(module, args, kwargs):
+    """As graph mode calls a quantizer that has taken in a ReLU."""
+    return args, {**kwargs, "relu": True}
+
+
 def make(is_weight=False, relu=False, fixed=None, **fields):
-    return make_quantizer(QuantizationSpec(**fields), is_weight=is_weight, relu=relu, fixed=fixed, name="fc")
+    quantizer = make_quantizer(QuantizationSpec(**fields), is_weight=is_weight, fixed=fixed, name="fc")
+    if relu:
+        quantizer.register_forward_pre_hook(with_relu, with_kwargs=True)
+    return quantizer
 
 
 def qparams(spec, low, high):
@@ -166,27 +174,26 @@ def test_tensors_that_do_not_fit_are_refused_by_name():
         make(granularity=PerBlockGranularity(block_size=(1, 2)))(torch.ones(2, 2, 2))
     quantizer = make(granularity=PerChannelGranularity(1))
     quantizer(torch.ones(2, 3))
-    with pytest.raises(RuntimeError, match=r"'fc' keeps ranges of shape \[3\].*needs \[4\]"):
+    with pytest.raises(RuntimeError, match=r"'fc' holds state for 3 channels.*has 4 channels.*dynamic"):
         quantizer(torch.ones(2, 4))
 
 
 def test_relu_comes_first_whatever_the_flags():
     x = torch.randn(40)
-    fused, per_call, plain = make(relu=True), make(), make()
+    per_call, plain = make(), make()
     for observer, rounding in [(True, True), (True, False), (False, True), (False, False)]:
-        for quantizer in (fused, per_call, plain):
+        for quantizer in (per_call, plain):
             quantizer.enable_observer(observer)
             quantizer.enable_fake_quant(rounding)
         x = x * 1.5
         expected = with_gradient(lambda x: plain(x.relu()), x)
-        torch.testing.assert_close(with_gradient(fused, x), expected, rtol=0, atol=0)
         torch.testing.assert_close(
             with_gradient(lambda x: per_call(x, relu=True), x), expected, rtol=0, atol=0
         )
 
 
 def test_fixed_qparams_never_move():
-    quantizer = make(dtype="uint8", granularity="per_token", fixed=(2 / 256, 128))
+    quantizer = make(dtype="uint8", fixed=(2 / 256, 128))
     assert quantizer(torch.tensor([-5.0, 0.3, 5.0])).tolist() == [-1, 38 / 128, 127 / 128]
     assert (quantizer.scale.item(), quantizer.zero_point.item()) == (2 / 256, 128)
 

@@ -10,7 +10,7 @@ import yaml
 from torch import nn
 
 from qk.quantization.config import ModuleQuantizerConfig, QATSchedule, QuantizerConfig, _yaml
-from qk.quantization.config._resolve import resolve
+from qk.quantization.config._resolve import ModuleConfigs
 from qk.quantization.spec import PerBlockGranularity, QuantizationSpec, StaticQParamsCalculator
 
 CLEAN = """\
@@ -188,7 +188,7 @@ def test_a_file_runs_and_imports_nothing(load, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="unknown QParamsCalculatorBase"):
         load(edited("dtype: int8", "qparam_calculator_cls: named_by_a_file.Layer"))
     with pytest.raises(ValueError, match="no module of type"):
-        resolve(load(edited("torch.nn.Linear", "named_by_a_file.Layer")), nn.Linear(1, 1))
+        ModuleConfigs(load(edited("torch.nn.Linear", "named_by_a_file.Layer")), nn.Linear(1, 1))
     assert "named_by_a_file" not in sys.modules
     assert not (tmp_path / "made").exists()
 

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 import qk
-from qk._backends import why_missing
-from qk._native import _C
-from qk._table import format_table
-from qk._training import State
+from qk._formats import Format
+from qk._ops.backends import why_missing
+from qk._ops.native import _C
+from qk._text import format_table
+from qk._training import State, Step, observe
+from qk._training.step import observe_and_fake_quant
 
 Check = Callable[[str], list[Tensor]]
 _SHAPE = (6, 40, 67)  # an odd size, so that there is a tail
@@ -77,21 +79,24 @@ def _gated(device: str) -> list[Tensor]:
     return results
 
 
-def _observed(x: Tensor, groups: tuple[int, ...], **options: object) -> list[Tensor]:
+def _observed(x: Tensor, step: Step) -> list[Tensor]:
     """A batch observed, and then a second one observed and quantized."""
-    state = State.unobserved(groups, x.device)[:4]
-    torch.ops.qk.observe(x.flip(0), *state, **options)
-    return [*torch.ops.qk._observe_fake_quant(x * 0.5, *state, **options, with_mask=True), *state]
+    state = State.unobserved(step.format.groups(x) or (), x.device)
+    observe(x.flip(0), step, state)
+    x = (x * 0.5).requires_grad_()
+    y = observe_and_fake_quant(x, step, state, None)
+    return [y, *torch.autograd.grad(y, x, x.detach()), *state[:4]]
 
 
 def _observe(device: str) -> list[Tensor]:
-    x = _floats(device)
+    x, int8 = _floats(device), Format.of(torch.int8)
     rows = x[..., :64].bfloat16()
     return [
-        *_observed(x.clamp(max=1e3), (), update="average", averaging_constant=0.3),
-        *_observed(x.half(), (40,), axis=1, update="blend", relu=True),
-        *_observed(rows, (64,), axis=2, symmetric_zero_point=0),
-        *_observed(rows, (6, 40, 2), block_size=(1, 1, 32), update="latest"),
+        *_observed(x.clamp(max=1e3), Step(int8, "average", averaging_constant=0.3)),
+        *_observed(x.half(), Step(int8._replace(axis=1), "blend", relu=True)),
+        *_observed(rows, Step(int8._replace(axis=2, symmetric_zero_point=0))),
+        *_observed(rows, Step(int8._replace(block_size=(1, 1, 32)), "latest")),
+        *_observed(rows, Step(int8._replace(block_size=(1, 1, -1), rounding="floor", divide=True))),
     ]
 
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 import qk
-from qk._native import _C
-from qk._table import format_table
+from qk._ops.native import _C
+from qk._text import format_table
 
 if TYPE_CHECKING:
     from qk.quantization import Quantizer

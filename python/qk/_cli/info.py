@@ -7,9 +7,9 @@ from importlib import metadata
 
 import torch
 
-from qk._backends import BACKENDS, chosen_backend, why_missing
-from qk._native import _C
-from qk._table import format_table
+from qk._ops.backends import BACKENDS, chosen_backend, why_missing
+from qk._ops.native import _C
+from qk._text import format_table
 from qk._version import VERSION
 
 

@@ -16,7 +16,7 @@ from qk._dropin.unset import unset_qparams
 from qk._training import FakeQuantModule
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_NAMESAKES = {
+_REPLACEMENTS = {
     cls.__name__: cls for cls in (FakeQuantize, FusedMovingAvgObsFakeQuantize, FixedQParamsFakeQuantize)
 }
 
@@ -52,7 +52,7 @@ def _why_left(module: Any) -> str | None:
     if not is_host_instance(module, "FakeQuantizeBase"):
         in_torchao = cls.__module__.startswith("torchao.") and cls.__name__.endswith("FakeQuantizer")
         return "it belongs to torchao's quantize_ API, which qk does not cover" if in_torchao else None
-    if host_name(cls) not in _NAMESAKES:
+    if host_name(cls) not in _REPLACEMENTS:
         if "LearnableFakeQuantize" in cls.__name__:
             return "qk.LearnableFakeQuantize has other toggles and keys, so name it in the config instead"
         return f"{cls.__name__} may have behaviour of its own, which qk's class would lose"
@@ -64,11 +64,11 @@ def _why_left(module: Any) -> str | None:
 
 
 def _convert(module: Any) -> None:
-    module.__class__ = _NAMESAKES[type(module).__name__]
+    module.__class__ = _REPLACEMENTS[type(module).__name__]
     module._choose_stages()
     module._track_flags()
     # torch's modules follow .half(), and take whatever is assigned to them.
     module._buffers.update(scale=module.scale.float(), zero_point=module.zero_point.int())
     module.activation_post_process.float()
-    if module._min_max:
-        module._buffers.update(unset_qparams(module.state_dict(), "", module._step))
+    if module._range_owner() is not None:
+        module._buffers.update(unset_qparams(module.state_dict(), "", module._step.format))

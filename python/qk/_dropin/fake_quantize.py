@@ -18,14 +18,53 @@ from qk._dropin.observers import (
     device_in,
     is_min_max,
 )
-from qk._dropin.settings import PER_CHANNEL, SYMMETRIC, check_simulable, integer_range, is_custom, step_of
+from qk._dropin.settings import (
+    ANY_INTEGERS,
+    PER_CHANNEL,
+    SYMMETRIC,
+    check_simulable,
+    integer_range,
+    is_custom,
+    step_of,
+)
 from qk._dropin.unset import unset_qparams
-from qk._training import FakeQuantModule, State, Step
+from qk._formats import Format
+from qk._training import FakeQuantModule, FixedRule, Rule, Stages, State, Step
 from qk._training.ddp import keep_ranges_local
 from qk._training.module import may_fuse
 from qk._training.state import FLOATS, QPARAMS, replace
 from qk._training.step import observe_and_fake_quant
 from qk._training.tracing import exporting, is_on
+
+_DERIVED = ("_stages", "_real_flags", "_min_max", "_fused")  # the last two are in pickles of format 1
+
+
+class ObserverRule(Rule):
+    """Runs the module's observer as it is, where no kernel can stand in for it."""
+
+    keeps_range = False
+
+    def observe(self, module: Any, x: Tensor, step: Step, state: State) -> tuple[Tensor, Tensor]:
+        if is_on(module._real_flags, "observer_enabled") if exporting() else state.enabled:
+            module.activation_post_process(x)
+            self._take_qparams(module)
+        return module.scale, module.zero_point
+
+    def merge(self, module: Any, min_val: Tensor, max_val: Tensor) -> None:
+        observer = module.activation_post_process
+        following = module.observer_enabled or torch.equal(module.scale, observer.calculate_qparams()[0])
+        observer._set_range(min_val, max_val)
+        if following and (min_val <= max_val).any():
+            self._take_qparams(module)
+
+    @torch.no_grad()
+    def _take_qparams(self, module: Any) -> None:
+        for name, value in zip(QPARAMS, module.activation_post_process.calculate_qparams(), strict=True):
+            own = getattr(module, name)
+            if own.shape != value.shape:
+                with torch.inference_mode(False):
+                    replace(module, name, own.detach().new_empty(value.shape))
+            getattr(module, name).copy_(value)
 
 
 # ABC comes first, as in the hosts' classes, or Python would not let `accelerate` swap one for the other.
@@ -73,14 +112,18 @@ class FakeQuantize(ABC, WithArgs, FakeQuantModule):
         if num_channels is not None:
             check_num_channels(num_channels, self.is_per_channel)
             self._resize((num_channels,))
-        elif self._min_max and self.is_per_channel and self.activation_post_process.min_val.numel():
+        elif (
+            self._range_owner() is not None
+            and self.is_per_channel
+            and self.activation_post_process.min_val.numel()
+        ):
             self._resize(self.activation_post_process.min_val.shape)
 
     def forward(self, x: Tensor) -> Tensor:
         # The commonest call needs no sizing, and takes a short cut: a small tensor's time is mostly Python.
-        if self._fused and not self.is_per_channel and isinstance(x, Tensor) and may_fuse():
+        if self._stages.fused and not self.is_per_channel and isinstance(x, Tensor) and may_fuse():
             observer: Any = self._modules["activation_post_process"]
-            if (step := step_of(observer)).axis is None and x.dtype in FLOATS:
+            if (step := step_of(observer)).format.axis is None and x.dtype in FLOATS:
                 keep_ranges_local()
                 own, seen = self._buffers, observer._buffers
                 state = (
@@ -97,7 +140,7 @@ class FakeQuantize(ABC, WithArgs, FakeQuantModule):
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
         """The scale and zero point of the observer's range, which conversion uses."""
         observer = self.activation_post_process
-        return calculate_qparams(observer) if self._min_max else observer.calculate_qparams()
+        return observer.calculate_qparams() if self._range_owner() is None else calculate_qparams(observer)
 
     def extra_repr(self) -> str:
         names = (
@@ -119,55 +162,39 @@ class FakeQuantize(ABC, WithArgs, FakeQuantModule):
         if replaces_observer:
             self._choose_stages()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickles are a stored format, so they hold nothing that can be worked out again."""
+        return {name: value for name, value in super().__getstate__().items() if name not in _DERIVED}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({name: value for name, value in state.items() if name not in _DERIVED})
+        self._choose_stages()
+        self._track_flags()
+
     def _choose_stages(self) -> None:
-        self._min_max = self._fused = is_min_max(self.activation_post_process)
+        self._stages = Stages(rule=Rule() if is_min_max(self.activation_post_process) else ObserverRule())
 
     @property
     def _step(self) -> Step:  # type: ignore[override]
         observer: Any = self._modules["activation_post_process"]
-        if self._min_max:
+        if self._stages.rule.keeps_range:
             return step_of(observer)
-        return Step(observer.quant_min, observer.quant_max, self.ch_axis if self.is_per_channel else None)
+        axis = self.ch_axis if self.is_per_channel else None
+        return Step(Format(ANY_INTEGERS, observer.quant_min, observer.quant_max, axis=axis))
 
     def _range_owner(self) -> nn.Module | None:
-        return self._modules["activation_post_process"] if self._min_max else None
-
-    def _observe(self, x: Tensor, step: Step, state: State) -> tuple[Tensor, Tensor]:
-        if self._min_max:
-            return super()._observe(x, step, state)
-        if is_on(self._real_flags, "observer_enabled") if exporting() else state.enabled:
-            self.activation_post_process(x)
-            self._take_observers_qparams()
-        return self.scale, self.zero_point
-
-    @torch.no_grad()
-    def _take_observers_qparams(self) -> None:
-        for name, value in zip(QPARAMS, self.activation_post_process.calculate_qparams(), strict=True):
-            own = getattr(self, name)
-            if own.shape != value.shape:
-                with torch.inference_mode(False):
-                    replace(self, name, own.detach().new_empty(value.shape))
-            getattr(self, name).copy_(value)
+        return self._modules["activation_post_process"] if self._stages.rule.keeps_range else None
 
     def _range_to_merge(self) -> nn.Module | None:
         """A subclass of qk's observers runs as it is, but has a range that merges like theirs."""
         observer = self.activation_post_process
         return observer if isinstance(observer, Observer) else self._range_owner()
 
-    def _set_range(self, min_val: Tensor, max_val: Tensor) -> None:
-        if self._min_max:
-            return super()._set_range(min_val, max_val)
-        observer = self.activation_post_process
-        following = self.observer_enabled or torch.equal(self.scale, observer.calculate_qparams()[0])
-        observer._set_range(min_val, max_val)
-        if following and (min_val <= max_val).any():
-            self._take_observers_qparams()
-
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, local_metadata: Any, *args: Any, **kwargs: Any
     ) -> None:
-        if self._min_max and local_metadata.get("version", 1) < FakeQuantize._version:
-            state_dict.update(unset_qparams(state_dict, prefix, self._step))
+        if self._range_owner() is not None and local_metadata.get("version", 1) < FakeQuantize._version:
+            state_dict.update(unset_qparams(state_dict, prefix, self._step.format))
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **kwargs)
 
 
@@ -193,5 +220,5 @@ class FixedQParamsFakeQuantize(FakeQuantize):
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
         return self.scale, self.zero_point
 
-    def _observe(self, x: Tensor, step: Step, state: State) -> tuple[Tensor, Tensor]:
-        return state.scale, state.zero_point
+    def _choose_stages(self) -> None:
+        self._stages = Stages(rule=FixedRule())

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import Function
-from torch.nn.parallel import DistributedDataParallel
 
+from qk import _torch
 from qk._dropin.fake_quantize import FakeQuantize
 from qk._dropin.observers import _EPS, MovingAverageMinMaxObserver
 from qk._dropin.settings import SYMMETRIC, symmetric_zero_point
-from qk._training import State, Step
+from qk._training import Rule, Stages, State, Step, fake_quant
 from qk._training.state import QPARAMS
-from qk._training.tracing import exporting, runs_for_real
+from qk._training.tracing import exporting
 
 
 class LearnableFakeQuantize(FakeQuantize):
@@ -29,8 +30,6 @@ class LearnableFakeQuantize(FakeQuantize):
 
     The other arguments are `FakeQuantize`'s.
     """
-
-    _learned = True
 
     def __init__(
         self,
@@ -47,16 +46,18 @@ class LearnableFakeQuantize(FakeQuantize):
         self.use_grad_scaling = use_grad_scaling
         symmetric = self.qscheme in SYMMETRIC
         zero_point = symmetric_zero_point(self.activation_post_process) if symmetric else 0
-        self.zero_point = nn.Parameter(torch.full_like(self.scale, zero_point), requires_grad=not symmetric)
-        self.scale = nn.Parameter(self.scale)
+        scale = self.scale
+        del self.scale, self.zero_point
+        self.zero_point = nn.Parameter(torch.full_like(scale, zero_point), requires_grad=not symmetric)
+        self.scale = nn.Parameter(scale)
 
     @torch.no_grad()
     def enable_observer(self, enabled: bool = True) -> None:
         # Learning starts from the range itself, whatever the optimizer has done since the last batch.
-        observer = self.activation_post_process
-        if not enabled and self._min_max and observer.min_val.numel():
+        observer, min_max = self.activation_post_process, self._stages.rule.keeps_range
+        if not enabled and min_max and observer.min_val.numel():
             self._refresh_qparams(self.observer_enabled != 0)
-        elif not enabled and not self._min_max and self.observer_enabled and _has_observed(observer):
+        elif not enabled and not min_max and self.observer_enabled and _has_observed(observer):
             for name, value in zip(QPARAMS, observer.calculate_qparams(), strict=True):
                 self._write_where(torch.ones_like(value, dtype=torch.bool), name, value)
         super().enable_observer(enabled)
@@ -77,55 +78,35 @@ class LearnableFakeQuantize(FakeQuantize):
 
     def _choose_stages(self) -> None:
         super()._choose_stages()
-        self._fused = False
+        self._stages = Stages(rule=_LearnedRule(observed=self._stages.rule), rounder=_round_with_gradients)
 
     def _usable(self, scale: Tensor, zero_point: Tensor, eps: Any = None) -> tuple[Tensor, Tensor]:
         """An optimizer's step may leave the scale negative, or the zero point out of range."""
         if eps is None:
             eps = getattr(self.activation_post_process, "eps", _EPS)
-        step = self._step
+        format = self._step.format
+        fixed = format.symmetric_zero_point
         # `model.requires_grad_()` hands even a symmetric zero point to the optimizer.
-        bounds = step[:2] if step.symmetric_zero_point is None else (step.symmetric_zero_point,) * 2
+        bounds = (format.quant_min, format.quant_max) if fixed is None else (fixed, fixed)
         return scale.detach().float().clamp(min=eps), zero_point.detach().float().clamp(*bounds)
-
-    def _observe(self, x: Tensor, step: Step, state: State) -> tuple[Tensor, Tensor]:
-        scale, zero_point = state.scale, state.zero_point
-        if self._min_max:
-            observed = State.around(state.min_val, state.max_val, state.eps, state.enabled)
-            observed.scale.zero_()  # so it tells which groups the kernel has set
-            super()._observe(x, step, observed)
-            scale = torch.where(observed.scale > 0, observed.scale, scale.detach())
-            zero_point = torch.where(observed.scale > 0, observed.zero_point, zero_point.detach())
-        else:
-            scale, zero_point = super()._observe(x, step, state)
-        scale, zero_point = self._usable(scale, zero_point)
-        with torch.no_grad():
-            self.scale.copy_(scale)
-            self.zero_point.copy_(zero_point)
-        return scale, zero_point
-
-    def _fake_quant(
-        self, x: Tensor, step: Step, scale: Tensor, zero_point: Tensor, enabled: Tensor
-    ) -> Tensor:
-        factor = 1.0
-        if self.use_grad_scaling:
-            factor = (max(x.numel() // scale.numel(), 1) * max(step.quant_max, 1)) ** -0.5
-        scale = _with_gradient_of(factor * self.scale.float(), scale)
-        zero_point = _with_gradient_of(factor * self.zero_point.float(), zero_point)
-        return super()._fake_quant(x, step, scale, zero_point, enabled)
 
     def _frozen_qparams(self) -> tuple[Tensor, Tensor]:
         scale, zero_point = self._usable(*(_whole(getattr(self, name)) for name in QPARAMS))
         return scale, zero_point.round().long()
 
     def _state_for(self, x: Tensor, step: Step) -> State | None:
-        if torch.compiler.is_dynamo_compiling() and self._min_max and not self._sized and x.numel():
-            shape = step.groups(x)
+        if (
+            torch.compiler.is_dynamo_compiling()
+            and self._stages.rule.keeps_range
+            and not self._sized
+            and x.numel()
+        ):
+            shape = step.format.groups(x)
             if shape is not None:
                 self._size_before_tracing(int(shape[0]))
         return super()._state_for(x, step)
 
-    @runs_for_real
+    @_torch.runs_for_real
     def _size_before_tracing(self, channels: int) -> None:
         """Compiled code cannot reshape a parameter, so this must come before the compiler reads them."""
         if self.scale.numel() == 1 and self.activation_post_process.min_val.numel() == 0:
@@ -133,7 +114,7 @@ class LearnableFakeQuantize(FakeQuantize):
         self._sized = True
 
     def _resize(self, shape: tuple[int, ...]) -> None:
-        wrapped = self._shards or DistributedDataParallel._active_ddp_module is not None
+        wrapped = self._shards or _torch.running_ddp() is not None
         if wrapped and self.scale.shape != shape:
             raise RuntimeError(
                 "LearnableFakeQuantize's parameters have no channel count yet, and cannot get one inside "
@@ -162,6 +143,46 @@ class LearnableFakeQuantize(FakeQuantize):
         if (shard := self._shards.get(name)) is not None:
             value = value.to(shard.dtype).view_as(wanted)
             shard.copy_(torch.where(_sharded_like(shard, wanted), _sharded_like(shard, value), shard))
+
+
+@dataclass(frozen=True)
+class _LearnedRule(Rule):
+    """The parameters, made usable. While the observer is on, the `observed` rule overwrites them."""
+
+    observed: Rule = field(default_factory=Rule)
+
+    @property
+    def keeps_range(self) -> bool:
+        return self.observed.keeps_range
+
+    def observe(self, module: Any, x: Tensor, step: Step, state: State) -> tuple[Tensor, Tensor]:
+        if self.keeps_range:
+            seen = State.around(state.min_val, state.max_val, state.eps, state.enabled)
+            seen.scale.zero_()  # so it tells which groups the kernel has set
+            self.observed.observe(module, x, step, seen)
+            scale = torch.where(seen.scale > 0, seen.scale, state.scale.detach())
+            zero_point = torch.where(seen.scale > 0, seen.zero_point, state.zero_point.detach())
+        else:
+            scale, zero_point = self.observed.observe(module, x, step, state)
+        scale, zero_point = module._usable(scale, zero_point)
+        with torch.no_grad():
+            module.scale.copy_(scale)
+            module.zero_point.copy_(zero_point)
+        return scale, zero_point
+
+    def merge(self, module: Any, min_val: Tensor, max_val: Tensor) -> None:
+        self.observed.merge(module, min_val, max_val)
+
+
+def _round_with_gradients(
+    module: LearnableFakeQuantize, x: Tensor, step: Step, scale: Tensor, zero_point: Tensor, enabled: Tensor
+) -> Tensor:
+    factor = 1.0
+    if module.use_grad_scaling:
+        factor = (max(x.numel() // scale.numel(), 1) * max(step.format.quant_max, 1)) ** -0.5
+    scale = _with_gradient_of(factor * module.scale.float(), scale)
+    zero_point = _with_gradient_of(factor * module.zero_point.float(), zero_point)
+    return fake_quant(x, step, scale, zero_point, enabled)
 
 
 class _StandIn(Function):

@@ -99,9 +99,9 @@ class Observer(WithArgs, ExactBuffers):
         values = x if x.is_floating_point() or x.is_complex() else x.float()
         expect_floats(self, values)
         step = step_of(self)
-        if (shape := step.groups(x)) is not None and self.min_val.shape != shape:
+        if (shape := step.format.groups(x)) is not None and self.min_val.shape != shape:
             if self.min_val.numel():
-                refuse_shape(self, self.min_val.shape, shape, x)
+                refuse_shape(type(self).__name__, self.min_val.shape, shape, x)
             size_range(self, shape, self.eps.device)
         state = State.around(self.min_val, self.max_val, self.eps)
         if not exporting():
@@ -136,7 +136,7 @@ class Observer(WithArgs, ExactBuffers):
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
         places = {name: (self, prefix + name) for name in (*RANGE, "eps")}
-        prepare_to_load(places, step_of(self), state_dict, prefix)
+        prepare_to_load(places, step_of(self).format, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
@@ -234,7 +234,9 @@ def calculate_qparams(observer: Any) -> tuple[Tensor, Tensor]:
     min_val, max_val = observer.min_val, observer.max_val
     if min_val.numel() == 0:
         min_val, max_val = unobserved_range((1,), min_val.device).values()
-    scale, zero_point = qparams_of(min_val.flatten(), max_val.flatten(), step_of(observer), observer.eps)
+    scale, zero_point = qparams_of(
+        min_val.flatten(), max_val.flatten(), step_of(observer).format, observer.eps
+    )
     if not (torch.compiler.is_compiling() or min_val.is_meta) and (min_val > max_val).all():
         warnings.warn("qk: the observer has seen no finite value, so its scale is 1", stacklevel=3)
     return scale, zero_point.long() if observer.qscheme in SYMMETRIC else zero_point

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from qk._formats import ELEMENT_DTYPES, ELEMENT_TYPES, Format
 from qk._training import Step
 
 PER_TENSOR = (torch.per_tensor_affine, torch.per_tensor_symmetric)
@@ -17,14 +18,16 @@ SYMMETRIC = (torch.per_tensor_symmetric, torch.per_channel_symmetric)
 _LIMIT = 2**23  # of fake_quant's range: float32 holds every integer up to twice this
 _BYTES = (torch.qint8, torch.int8, torch.quint8, torch.uint8)
 _UNSIGNED_BYTES = (torch.quint8, torch.uint8)
-_RANGES = {
-    **dict.fromkeys((torch.qint8, torch.int8), (-128, 127)),
-    **dict.fromkeys(_UNSIGNED_BYTES, (0, 255)),
-    torch.quint4x2: (0, 15),
-    torch.int16: (-(2**15), 2**15 - 1),
-    torch.uint16: (0, 2**16 - 1),
-    **dict.fromkeys((torch.qint32, torch.int32), (-(2**31), 2**31 - 1)),
+# The element type behind each dtype that an observer takes.
+_ELEMENTS = {
+    **dict.fromkeys((torch.qint8, torch.int8), ELEMENT_TYPES[torch.int8]),
+    **dict.fromkeys(_UNSIGNED_BYTES, ELEMENT_TYPES[torch.uint8]),
+    torch.quint4x2: ELEMENT_TYPES[ELEMENT_DTYPES["uint4"]],
+    **{dtype: ELEMENT_TYPES[dtype] for dtype in (torch.int16, torch.uint16)},
+    **dict.fromkeys((torch.qint32, torch.int32), ELEMENT_TYPES[torch.int32]),
 }
+# An observer's bounds are plain attributes, which a script may set beyond its dtype.
+ANY_INTEGERS = ELEMENT_TYPES[torch.int32]
 
 
 def is_custom(quant_min: int | None, quant_max: int | None) -> bool:
@@ -37,9 +40,9 @@ def integer_range(
     dtype: torch.dtype, quant_min: int | None, quant_max: int | None, reduce_range: bool
 ) -> tuple[int, int]:
     """`reduce_range` gives up a bit: of a range that is given, or else of an 8-bit dtype's."""
-    if dtype not in _RANGES:
-        raise ValueError(f"dtype is {dtype}, but must be one of {', '.join(map(str, _RANGES))}")
-    lowest, highest = _RANGES[dtype]
+    if dtype not in _ELEMENTS:
+        raise ValueError(f"dtype is {dtype}, but must be one of {', '.join(map(str, _ELEMENTS))}")
+    lowest, highest = _ELEMENTS[dtype].lowest, _ELEMENTS[dtype].highest
     if not is_custom(quant_min, quant_max):
         quant_min, quant_max = lowest, highest
         if reduce_range and dtype not in _BYTES:
@@ -84,15 +87,10 @@ def check_simulable(observer: Any) -> None:
 def step_of(observer: Any) -> Step:
     """For a min/max observer. It is read at each call, as scripts change these attributes in training."""
     qscheme, constant = observer.qscheme, observer.__dict__.get("averaging_constant")
-    return Step(
-        observer.quant_min,
-        observer.quant_max,
-        observer.ch_axis if qscheme in PER_CHANNEL else None,
-        None,
-        "extremes" if constant is None else "average",
-        constant or 0.0,
-        symmetric_zero_point(observer) if qscheme in SYMMETRIC else None,
-    )
+    zero_point = symmetric_zero_point(observer) if qscheme in SYMMETRIC else None
+    axis = observer.ch_axis if qscheme in PER_CHANNEL else None
+    format = Format(ANY_INTEGERS, observer.quant_min, observer.quant_max, zero_point, axis)
+    return Step(format, "extremes" if constant is None else "average", constant or 0.0)
 
 
 def symmetric_zero_point(observer: Any) -> int:

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qk._training import Step, qparams_of
+from qk._formats import Format
+from qk._training import qparams_of
 from qk._training.state import QPARAMS, RANGE
 
 _KEYS = ("fake_quant_enabled", *QPARAMS, *(f"activation_post_process.{name}" for name in (*RANGE, "eps")))
 
 
-def unset_qparams(state_dict: Mapping[str, Any], prefix: str, step: Step) -> dict[str, Tensor]:
+def unset_qparams(state_dict: Mapping[str, Any], prefix: str, format: Format) -> dict[str, Tensor]:
     """The entries to replace. None in another class's state, or in a malformed one, which loading refuses."""
     entries: list[Any] = [state_dict.get(prefix + key) for key in _KEYS]
     if not all(isinstance(entry, Tensor) and entry.numel() and not entry.is_meta for entry in entries):
@@ -29,6 +30,6 @@ def unset_qparams(state_dict: Mapping[str, Any], prefix: str, step: Step) -> dic
         return {}
     if flag.all() and not (scale.flatten()[0] == 1 and zero_point.flatten()[0] == 0):
         return {}
-    found = qparams_of(min_val.float(), max_val.float(), step, eps.float())
+    found = qparams_of(min_val.float(), max_val.float(), format, eps.float())
     pairs = zip(QPARAMS, found, (scale, zero_point), strict=True)
     return {prefix + name: new.to(old.dtype).view(old.shape) for name, new, old in pairs}

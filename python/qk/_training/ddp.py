@@ -9,12 +9,14 @@ import weakref
 
 from torch.nn.parallel import DistributedDataParallel
 
+from qk import _torch
+
 _told: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
 
 def keep_ranges_local() -> None:
     """Acts on the wrapper whose forward pass is running, if there is one, and on all the modules in it."""
-    wrapper = DistributedDataParallel._active_ddp_module
+    wrapper = _torch.running_ddp()
     if wrapper is None or wrapper in _told:
         return
     _told.add(wrapper)

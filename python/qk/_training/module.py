@@ -1,50 +1,84 @@
-"""The base of every fake-quant module: which way a call runs."""
+"""The base of every fake-quant module: its state, and which way a call runs."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
-from torch import Tensor
-from torch.autograd import forward_ad
+from torch import Tensor, nn
 from torch.fx import Proxy
 
+from qk import _torch
+from qk._buffers import ExactBuffers
 from qk._training import recompute
 from qk._training.ddp import keep_ranges_local
-from qk._training.onnx import quantize_dequantize
+from qk._training.stages import Stages
 from qk._training.state import (
+    FLAGS,
+    QPARAMS,
+    RANGE,
     expect_floats,
+    prepare_to_load,
+    refuse_shape,
+    replace,
+    size_range,
 )
-from qk._training.stateful import Mergeable
-from qk._training.step import State, Step, fake_quant, observe, observe_and_fake_quant
-from qk._training.tracing import exporting, exporting_to_onnx, is_on
-
-_jit_trace = torch._C._get_tracing_state
-_in_torch_func = torch._C._are_functorch_transforms_active
+from qk._training.step import State, Step, fake_quant, observe_and_fake_quant
+from qk._training.tracing import RealFlags, exporting, exporting_to_onnx, is_on, is_traced
 
 
 def may_fuse() -> bool:
     """Whether this is a plain eager call: nothing traces it, transforms it, or will repeat it."""
     return not (
-        torch.compiler.is_compiling()
-        or _jit_trace()
-        or recompute.may_be_checkpointed()
-        or forward_ad._current_level >= 0
-        or _in_torch_func()
+        is_traced() or _torch.may_be_checkpointed() or _torch.in_forward_ad() or _torch.in_torch_func()
     )
 
 
-class FakeQuantModule(Mergeable):
+class FakeQuantModule(ExactBuffers):
     """Observes its input and fake-quantizes it, each if its flag is on.
 
-    A subclass gives `_step`, and puts the buffers `min_val` and `max_val` (and `eps`, if it has one) on
-    `_range_owner()`. To replace a stage, it overrides `_observe` or `_fake_quant` and clears `_fused`.
+    A subclass gives `_step` and `_stages`, and puts the buffers `min_val` and `max_val` (and `eps`, if it has
+    one) on `_range_owner()`.
     """
 
-    _fused = True  # both stages are the kernels', so one call may run them
+    fake_quant_enabled: Tensor
+    observer_enabled: Tensor
+    scale: Tensor
+    zero_point: Tensor
+
+    _step: Step
+    _stages = Stages()
+    _IF_SIZE_VARIES = ""  # advice, for the end of an error
+
+    def __init__(self, flag_dtype: torch.dtype = torch.uint8, device: torch.device | None = None) -> None:
+        super().__init__()
+        for name in FLAGS:
+            self.register_buffer(name, torch.ones(1, dtype=flag_dtype, device=device))
+        self.register_buffer("scale", torch.ones(1, dtype=torch.float32, device=device))
+        self.register_buffer("zero_point", torch.zeros(1, dtype=torch.int32, device=device))
+        self._track_flags()
+
+    def enable_observer(self, enabled: bool = True) -> None:
+        self.observer_enabled.fill_(bool(enabled))
+        self._track_flags()
+
+    def disable_observer(self) -> None:
+        self.enable_observer(False)
+
+    def enable_fake_quant(self, enabled: bool = True) -> None:
+        self.fake_quant_enabled.fill_(bool(enabled))
+        self._track_flags()
+
+    def disable_fake_quant(self) -> None:
+        self.enable_fake_quant(False)
 
     def forward(self, x: Tensor) -> Tensor:
         if isinstance(x, Proxy):  # torch.fx cannot see into a call, so it records the module
             return x.tracer.create_proxy("call_module", x.tracer.path_of_module(self), (x,), {})
         return self._run(x)
+
+    # The ways in which a call runs.
 
     def _run(self, x: Tensor, relu: bool = False, observing: bool = True) -> Tensor:
         """One call, which may add a ReLU in front, or keep the observer out of it."""
@@ -52,7 +86,7 @@ class FakeQuantModule(Mergeable):
         step = self._step_for(x)
         if relu:
             step = step._replace(relu=True)
-        fused = self._fused and may_fuse()
+        fused = self._stages.fused and may_fuse()
         if exported := not fused and exporting():
             if exporting_to_onnx():
                 return self._export_to_onnx(x, step)
@@ -62,14 +96,45 @@ class FakeQuantModule(Mergeable):
             return x.relu() if step.relu else x
         if not observing and state.enabled is not None:
             state = state._replace(enabled=torch.zeros_like(state.enabled))
-        if exported:
-            return self._run_in_stages(x, step, state)
-        if not fused and (torch.compiler.is_compiling() or recompute.may_be_checkpointed()):
-            return self._run_repeatably(x, step, state)
-        keep_ranges_local()
         if fused:
+            keep_ranges_local()
             return observe_and_fake_quant(x, step, state, self._buffers["fake_quant_enabled"])
-        return self._run_in_stages(x, step, state)
+
+        # From here on the ops are public ones, as an exported program's must be. They are the same in a
+        # checkpoint's two passes, as selective checkpointing and compiled code require.
+        if not recompute.may_repeat():
+            if not exported:
+                keep_ranges_local()
+        elif state.enabled is not None:
+            state = state._replace(enabled=recompute.unless_repeated(state.enabled, self.fake_quant_enabled))
+        scale, zero_point = self._stages.observe(self, x.detach(), step, state)
+        in_use = recompute.remembered(scale, zero_point, self.fake_quant_enabled)
+        rounder = self._stages.rounder
+        return fake_quant(x, step, *in_use) if rounder is None else rounder(self, x, step, *in_use)
+
+    def _export_to_onnx(self, x: Tensor, step: Step) -> Tensor:
+        from qk.deploy.export.qdq import fake_quantize
+
+        name = self._label()
+        if step.relu:
+            x = x.relu()
+        if not is_on(self._real_flags, "fake_quant_enabled"):
+            return x
+        if self._stages.rule.dynamic:
+            raise RuntimeError(f"{name} finds a new range for each input, which qk cannot export to ONNX")
+        if is_on(self._real_flags, "observer_enabled"):
+            raise RuntimeError(f"{name}'s observer is on, which ONNX cannot express. Call disable_observer()")
+        return fake_quantize(x, step.format, *self._frozen_qparams())
+
+    def _label(self) -> str:
+        return type(self).__name__
+
+    def _step_for(self, x: Tensor) -> Step:
+        """For options that depend on the input's rank."""
+        return self._step
+
+    def _frozen_qparams(self) -> tuple[Tensor, Tensor]:
+        return self.scale, self.zero_point
 
     def _qparams_in_use(self) -> tuple[Tensor, Tensor, Tensor]:
         """Copies of the scale, zero point and fake-quant flag, which a recomputation gets again."""
@@ -79,49 +144,126 @@ class FakeQuantModule(Mergeable):
         """A copy, with no gradient, of something else that changes between a checkpoint's two passes."""
         return recompute.remembered(tensor.detach(), self.zero_point, self.fake_quant_enabled)[0]
 
-    # What a subclass may override.
+    # Finding and sizing the state.
 
-    def _step_for(self, x: Tensor) -> Step:
-        """For options that depend on the input's rank."""
-        return self._step
+    def _range_owner(self) -> nn.Module | None:
+        """None if no range of ours is kept: the qparams are fixed, dynamic, or another observer's."""
+        return self if self._stages.rule.keeps_range else None
 
-    def _observe(self, x: Tensor, step: Step, state: State) -> tuple[Tensor, Tensor]:
-        """Updates the state unless `state.enabled` is off, and returns the scale and zero point to use."""
-        if self._dynamic or self._range_owner() is not None:
-            observe(x, step, state)
-        return state.scale, state.zero_point
+    def _state_for(self, x: Tensor, step: Step) -> State | None:
+        """Sized for x. None if x is empty and does not fit it, as then there is nothing to do."""
+        shape = step.format.groups(x)
+        if self._stages.rule.dynamic:
+            return State.unobserved(shape or (1,), x.device) if x.numel() else None
+        own: Any = self._buffers  # much faster than attributes
+        qparams: Any = own if "scale" in own else self._parameters
+        ranges: Any = {} if (owner := self._range_owner()) is None else owner._buffers
+        if ranges and shape is not None and not (ranges["min_val"].shape == shape == qparams["scale"].shape):
+            if x.numel() == 0:
+                return None
+            self._size(shape, x)
+        ends = ranges.get("min_val"), ranges.get("max_val")
+        return State(
+            *ends, qparams["scale"], qparams["zero_point"], ranges.get("eps"), own["observer_enabled"]
+        )
 
-    def _fake_quant(
-        self, x: Tensor, step: Step, scale: Tensor, zero_point: Tensor, enabled: Tensor
-    ) -> Tensor:
-        """The last three are this call's own copies, which may be saved for the backward pass."""
-        return fake_quant(x, step, scale, zero_point, enabled)
+    def _expect_sized(self) -> None:
+        owner: Any = self._range_owner()
+        if owner is not None and owner.min_val.numel() == 0:
+            raise RuntimeError(
+                f"{self._label()} has not run, so its state has no shape yet. Run the model once "
+                "before exporting it"
+            )
 
-    # The ways in which a call runs.
+    def _size(self, shape: tuple[int, ...], x: Tensor) -> None:
+        owner: Any = self._range_owner()
+        for tensor, unsized in ((owner.min_val, 0), (self.scale, 1), (self.zero_point, 1)):
+            if tensor.numel() != unsized and tensor.shape != shape:
+                refuse_shape(self._label(), tensor.shape, shape, x, self._IF_SIZE_VARIES)
+        self._resize(shape)
 
-    def _run_in_stages(self, x: Tensor, step: Step, state: State) -> Tensor:
-        """With public ops only, as an exported program must be."""
-        scale, zero_point = self._observe(x.detach(), step, state)
-        return self._fake_quant(x, step, *recompute.copies(scale, zero_point, self.fake_quant_enabled))
+    def _resize(self, shape: tuple[int, ...]) -> None:
+        """Gives that shape to whatever has none yet."""
+        owner: Any = self._range_owner()
+        if owner is not None and owner.min_val.shape != shape:
+            size_range(owner, shape, self.observer_enabled.device)
+        with torch.inference_mode(False):
+            for name in QPARAMS:
+                if (value := getattr(self, name)).shape != shape:
+                    replace(self, name, value.detach().reshape(()).expand(shape).clone())
 
-    def _run_repeatably(self, x: Tensor, step: Step, state: State) -> Tensor:
-        """The same ops in a checkpoint's two passes, as selective checkpointing and compiled code require."""
-        if state.enabled is not None:
-            state = state._replace(enabled=recompute.unless_repeated(state.enabled, self.fake_quant_enabled))
-        scale, zero_point = self._observe(x.detach(), step, state)
-        return self._fake_quant(x, step, *recompute.as_at_first(scale, zero_point, self.fake_quant_enabled))
+    # What `sync_ranges` and DistributedDataParallel need.
 
-    def _export_to_onnx(self, x: Tensor, step: Step) -> Tensor:
-        name = type(self).__name__
-        if step.relu:
-            x = x.relu()
-        if not is_on(self._real_flags, "fake_quant_enabled"):
-            return x
-        if self._dynamic:
-            raise RuntimeError(f"{name} finds a new range for each input, which qk cannot export to ONNX")
-        if is_on(self._real_flags, "observer_enabled"):
-            raise RuntimeError(f"{name}'s observer is on, which ONNX cannot express. Call disable_observer()")
-        return quantize_dequantize(x, step, *self._frozen_qparams())
+    def _range_to_merge(self) -> nn.Module | None:
+        return self._range_owner()
 
-    def _frozen_qparams(self) -> tuple[Tensor, Tensor]:
-        return self.scale, self.zero_point
+    def _set_range(self, min_val: Tensor, max_val: Tensor) -> None:
+        self._stages.rule.merge(self, min_val, max_val)
+
+    def _follows_range(self) -> Tensor:
+        """For each group: false if its qparams were set by hand or learned, with the observer off."""
+        owner: Any = self._range_owner()
+        scale, zero_point = self._stages.rule.qparams(self, owner.min_val, owner.max_val)
+        return (self.observer_enabled != 0) | ((self.scale == scale) & (self.zero_point == zero_point))
+
+    def _refresh_qparams(self, wanted: Tensor) -> None:
+        owner: Any = self._range_owner()
+        wanted = wanted & (owner.min_val <= owner.max_val)
+        qparams = self._stages.rule.qparams(self, owner.min_val, owner.max_val)
+        for name, value in zip(QPARAMS, qparams, strict=True):
+            self._write_where(wanted, name, value)
+
+    def _write_where(self, wanted: Tensor, name: str, value: Tensor) -> None:
+        own = getattr(self, name)
+        own.copy_(torch.where(wanted, value, own).view_as(own))
+
+    def _local_buffers(self) -> list[Tensor]:
+        """Those that each rank keeps for itself until `sync_ranges`."""
+        if (owner := self._range_owner()) is None:
+            return []
+        return [self.scale, self.zero_point, *(getattr(owner, name) for name in RANGE)]
+
+    # Keeping the state sound through what nn.Module does to it.
+
+    def train(self, mode: bool = True) -> Any:
+        # Compiled code that sizes the state in inference mode leaves tensors that nothing else may update.
+        for module in self.modules() if mode and not torch.is_inference_mode_enabled() else ():
+            for name, buffer in module._buffers.items():
+                if name in (*RANGE, *QPARAMS) and buffer is not None and buffer.is_inference():
+                    replace(module, name, buffer.clone())
+        return super().train(mode)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        places: dict[str, Any] = {name: (self, prefix + name) for name in (*FLAGS, *QPARAMS)}
+        owner: Any = self._range_owner()
+        for path, module in self.named_modules(prefix=prefix[:-1]):
+            if module is owner:
+                names = module._buffers.keys() & {*RANGE, "eps"}
+                places.update({name: (module, f"{path}.{name}" if path else name) for name in sorted(names)})
+        prepare_to_load(places, self._step.format, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        self._track_flags()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)
+        self._track_flags()
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A scale or zero point that is set by hand takes the dtype that the kernels keep it in."""
+        if name in QPARAMS and name in self._buffers:
+            if isinstance(value, nn.Parameter):
+                owner = type(self).__name__
+                raise TypeError(f"{owner}'s {name} is observed; qk.LearnableFakeQuantize trains it")
+            if type(value) is Tensor:
+                value = value.round() if name == "zero_point" and value.is_floating_point() else value
+                value = value.detach().to(getattr(self, name).dtype).contiguous()
+        super().__setattr__(name, value)
+        if name in FLAGS:
+            self._track_flags()
+
+    def _track_flags(self) -> None:
+        if not torch.compiler.is_compiling():
+            self._real_flags = RealFlags({name: self._buffers.get(name) for name in FLAGS})

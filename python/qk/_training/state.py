@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qk._training.step import State, Step
+from qk._formats import Format
+from qk._training.step import State
 
 RANGE = ("min_val", "max_val")
 QPARAMS = ("scale", "zero_point")
@@ -47,13 +48,13 @@ def expect_floats(module: nn.Module, x: Tensor) -> None:
         )
 
 
-def refuse_shape(module: nn.Module, sized: Sequence[int], needed: Sequence[int], x: Tensor) -> None:
+def refuse_shape(who: str, sized: Sequence[int], needed: Sequence[int], x: Tensor, advice: str = "") -> None:
     def groups(shape: Sequence[int]) -> str:
         return f"{shape[0]} channels" if len(shape) == 1 else f"groups of shape {list(shape)}"
 
     raise RuntimeError(
-        f"{type(module).__name__} holds state for {groups(sized)}, "
-        f"but x, of shape {list(x.shape)}, has {groups(needed)}"
+        f"{who} holds state for {groups(sized)}, "
+        f"but x, of shape {list(x.shape)}, has {groups(needed)}{advice}"
     )
 
 
@@ -62,7 +63,7 @@ class _Damaged(Exception):
 
 
 def prepare_to_load(
-    places: Mapping[str, tuple[nn.Module, str]], step: Step, state_dict: dict[str, Any], prefix: str
+    places: Mapping[str, tuple[nn.Module, str]], format: Format, state_dict: dict[str, Any], prefix: str
 ) -> None:
     """Checks a module's entries, then gives them and its tensors like shapes, so that copying cannot fail.
 
@@ -72,9 +73,9 @@ def prepare_to_load(
     saved = {name: state_dict[key] for name, (_, key) in places.items() if key in state_dict}
     try:
         saved = {name: _converted(name, value, own[name]) for name, value in saved.items()}
-        saved = _fitted(saved, own, step)
+        saved = _fitted(saved, own, format)
         if not any(value.is_meta for value in saved.values()):
-            _check_values(saved, step)
+            _check_values(saved, format)
     except _Damaged as fault:
         where = f" of {prefix[:-1]!r}" if prefix else ""
         raise RuntimeError(f"cannot load the quantization state{where}: {fault}") from None
@@ -101,7 +102,7 @@ def _converted(name: str, value: Any, own: Tensor) -> Tensor:
     return converted
 
 
-def _fitted(saved: dict[str, Tensor], own: Mapping[str, Tensor], step: Step) -> dict[str, Tensor]:
+def _fitted(saved: dict[str, Tensor], own: Mapping[str, Tensor], format: Format) -> dict[str, Tensor]:
     """The saved tensors, in the shapes that the module will have."""
     for first, second in (RANGE, QPARAMS):
         if (first in saved) != (second in saved):
@@ -110,7 +111,7 @@ def _fitted(saved: dict[str, Tensor], own: Mapping[str, Tensor], step: Step) -> 
             shapes = f"{list(saved[first].shape)} and {list(saved[second].shape)}"
             raise _Damaged(f"{first} and {second} have shapes {shapes}, but must have the same")
 
-    fitted, per_tensor = dict(saved), step.axis is None and step.block_size is None
+    fitted, per_tensor = dict(saved), format.per_tensor
     for name, value in saved.items():
         if per_tensor or name not in (*RANGE, *QPARAMS):
             if value.numel() != 1:
@@ -118,7 +119,7 @@ def _fitted(saved: dict[str, Tensor], own: Mapping[str, Tensor], step: Step) -> 
             fitted[name] = value if value.shape == own[name].shape else value.reshape(own[name].shape)
     if per_tensor or (shape := _agreed_shape(saved, own)) is None:
         return fitted
-    if 0 in shape or (len(shape) != 1 if step.axis is not None else not shape):
+    if 0 in shape or (len(shape) != 1 if format.axis is not None else not shape):
         raise _Damaged(f"it has shape {list(shape)}, but must have one element for each channel or block")
 
     # What was saved before its first tensor takes the shape that the rest has.
@@ -142,7 +143,7 @@ def _agreed_shape(saved: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> tup
     return next(iter(shapes.values()), None)
 
 
-def _check_values(saved: Mapping[str, Tensor], step: Step) -> None:
+def _check_values(saved: Mapping[str, Tensor], format: Format) -> None:
     def expect(name: str, valid: Tensor, rule: str) -> None:
         if not valid.all():
             raise _Damaged(f"{name} holds {saved[name][~valid].flatten()[0].item()}, but must be {rule}")
@@ -153,8 +154,8 @@ def _check_values(saved: Mapping[str, Tensor], step: Step) -> None:
         elif name in FLAGS:
             expect(name, (value == 0) | (value == 1), "0 or 1")
         elif name == "zero_point":
-            inside = (step.quant_min <= value) & (value <= step.quant_max)
-            expect(name, inside, f"in [{step.quant_min}, {step.quant_max}]")
+            inside = (format.quant_min <= value) & (value <= format.quant_max)
+            expect(name, inside, f"in [{format.quant_min}, {format.quant_max}]")
     if "min_val" in saved:
         low, high = saved["min_val"], saved["max_val"]
         unobserved = (low == torch.inf) & (high == -torch.inf)

@@ -2,45 +2,35 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from qk._autograd import _Masked
+from qk import _torch
+from qk._formats import Format
+from qk._ops.autograd import Masked
+from qk._ops.table import OPS
 
-_observe = torch.ops.qk.observe.default
-_gated_fake_quant = torch.ops.qk.gated_fake_quant.default
+_observe = OPS["observe"].overload
+_gated_fake_quant = OPS["gated_fake_quant"].overload
 
 
 class Step(NamedTuple):
-    """The options of `torch.ops.qk.observe`, and fake_quant's `divide`."""
+    """The format to round to, and the options of `torch.ops.qk.observe` that move the range."""
 
-    quant_min: int
-    quant_max: int
-    axis: int | None = None
-    block_size: tuple[int, ...] | None = None
+    format: Format
     update: str = "extremes"
     averaging_constant: float = 0.01
-    symmetric_zero_point: int | None = None
     range_min: float | None = None
     range_max: float | None = None
     relu: bool = False
-    divide: bool = False
 
-    def groups(self, x: Tensor) -> tuple[int, ...] | None:
-        """The shape of the state that x needs, or None for one element."""
-        if self.axis is not None:
-            if not -x.dim() <= self.axis < x.dim():
-                raise RuntimeError(f"qk: the channel axis is {self.axis}, but x has shape {list(x.shape)}")
-            return (x.shape[self.axis],)
-        if self.block_size is None:
-            return None
-        if len(self.block_size) != x.dim():
-            raise RuntimeError(f"qk: block_size is {list(self.block_size)}, but x has shape {list(x.shape)}")
-        sizes = zip(x.shape, self.block_size, strict=True)
-        return tuple(1 if block == -1 else (size + block - 1) // block for size, block in sizes)
+    def grouped(self, axis: int | None, block_size: tuple[int, ...] | None = None) -> Step:
+        return self._replace(format=self.format._replace(axis=axis, block_size=block_size))
 
 
 class State(NamedTuple):
@@ -71,13 +61,13 @@ def observe(x: Tensor, step: Step, state: State) -> None:
     _observe(
         x.detach(),
         *state[:4],
-        step.quant_min,
-        step.quant_max,
-        axis=step.axis,
-        block_size=step.block_size,
+        step.format.quant_min,
+        step.format.quant_max,
+        axis=step.format.axis,
+        block_size=step.format.block_size,
         update=step.update,
         averaging_constant=step.averaging_constant,
-        symmetric_zero_point=step.symmetric_zero_point,
+        symmetric_zero_point=step.format.symmetric_zero_point,
         eps=state.eps,
         range_min=step.range_min,
         range_max=step.range_max,
@@ -86,63 +76,67 @@ def observe(x: Tensor, step: Step, state: State) -> None:
     )
 
 
+def observe_range(low: Tensor, high: Tensor, step: Step, state: State) -> None:
+    """Updates the state as a tensor with these extremes would."""
+    flat = State(*(tensor.view(-1) for tensor in state[:4]))._replace(eps=state.eps, enabled=state.enabled)
+    observe(torch.stack([low.flatten(), high.flatten()]), step.grouped(axis=1)._replace(relu=False), flat)
+
+
+def qparams_of(
+    min_val: Tensor, max_val: Tensor, format: Format, eps: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The scale and zero point of a known range, in its shape. An unobserved group gets 1 and 0."""
+    state = State.unobserved(tuple(min_val.shape), min_val.device, eps)
+    observe_range(min_val, max_val, Step(format), state)
+    return state.scale, state.zero_point
+
+
 def fake_quant(x: Tensor, step: Step, scale: Tensor, zero_point: Tensor, enabled: Tensor | None) -> Tensor:
     y: Tensor = _gated_fake_quant(
-        x,
-        scale,
-        zero_point,
-        step.quant_min,
-        step.quant_max,
-        axis=step.axis,
-        block_size=step.block_size,
-        divide=step.divide,
-        enabled=enabled,
-        relu=step.relu,
+        x, scale, zero_point, **step.format.options, enabled=enabled, relu=step.relu
     )
     return y
 
 
-def qparams_of(
-    min_val: Tensor, max_val: Tensor, step: Step, eps: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """The scale and zero point of a known range, in its shape. An unobserved group gets 1 and 0."""
-    state = State.unobserved((min_val.numel(),), min_val.device, eps)
-    per_column = Step(step.quant_min, step.quant_max, 1, symmetric_zero_point=step.symmetric_zero_point)
-    observe(torch.stack([min_val.flatten(), max_val.flatten()]), per_column, state)
-    return state.scale.view(min_val.shape), state.zero_point.view(min_val.shape)
-
-
-class _Fused(_Masked):
+class _Fused(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, arguments: tuple[Any, ...]) -> Any:  # type: ignore[override]
-        y, mask = _observe_fake_quant(x, *arguments)
+    def forward(ctx: Any, x: Tensor, arguments: tuple[Any, ...]) -> Any:
+        y, mask = _direct().step(x, *arguments)
         ctx.save_for_backward(mask)
         ctx.strides = y.stride()
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        masked = _Masked.apply if grad.requires_grad else _straight_through
+        masked = Masked.apply if grad.requires_grad else _direct().straight_through
         return masked(grad, *ctx.saved_tensors, ctx.strides), None
 
 
-# A small tensor's step is mostly Python, so this path skips torch's wrappers: those of the ops, that of
-# Function.apply, which is there for torch.func, and the one that looks up `backward` at each call.
-_observe_fake_quant = torch.ops.qk._observe_fake_quant.default._op
-_straight_through = torch.ops.qk._straight_through.default._op
-_apply_fused = super(Function, _Fused).apply
-_Fused._backward_cls.apply = _Fused.backward  # type: ignore[attr-defined]
+class _Direct(NamedTuple):
+    step: Callable[..., Any]
+    straight_through: Callable[..., Any]
+    apply: Callable[..., Any]
+
+
+@cache
+def _direct() -> _Direct:
+    """A small tensor's step is mostly Python, so the fused path skips torch's wrappers."""
+    ops = (_torch.direct_call(OPS[name].overload) for name in ("_observe_fake_quant", "_straight_through"))
+    return _Direct(*ops, _torch.direct_apply(_Fused))  # type: ignore[call-arg]
+
+
+@lru_cache(maxsize=1024)
+def _fused_options(step: Step) -> tuple[Any, ...]:
+    """The fused op's arguments from `format` on."""
+    named = {**step.format.options, **step._asdict(), "format": step.format.name}
+    names = list(OPS["_observe_fake_quant"].defaults)
+    return tuple(named[name] for name in names[names.index("format") :])
 
 
 def observe_and_fake_quant(x: Tensor, step: Step, state: tuple[Any, ...], enabled: Any) -> Tensor:
     """`observe` and then `fake_quant`, in one kernel, for an eager call. `state` has a State's fields."""
-    min_val, max_val, scale, zero_point, eps, observing = state
-    low, high, axis, blocks, update, constant, midpoint, range_min, range_max, relu, divide = step
     with_mask = x.requires_grad and torch.is_grad_enabled()
-    arguments = (
-        min_val, max_val, scale, zero_point, low, high, axis, blocks, update, constant, midpoint, eps,
-        range_min, range_max, observing, relu, enabled, divide, with_mask,
-    )  # fmt: skip
-    y: Tensor = _apply_fused(x, arguments) if with_mask else _observe_fake_quant(x, *arguments)[0]
-    torch._C._increment_version(state[:4])
+    arguments = (*state, enabled, with_mask, *_fused_options(step))
+    y: Tensor = _direct().apply(x, arguments) if with_mask else _direct().step(x, *arguments)[0]
+    torch.autograd.graph.increment_version(state[:4])
     return y

@@ -1,9 +1,14 @@
 """Quantization-aware training: the Quantizer, with its specs and configs."""
 
-from qk.quantization._integer import Comparison, IntegerLayer
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from qk.quantization._quantizer import Quantizer
 from qk.quantization.config import ExecutionMode, ModuleQuantizerConfig, QuantizerConfig
 from qk.quantization.spec import QuantizationSpec
+
+if TYPE_CHECKING:
+    from qk.deploy import Comparison, IntegerLayer
 
 __all__ = [
     "Comparison",
@@ -14,3 +19,10 @@ __all__ = [
     "Quantizer",
     "QuantizerConfig",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Training loads nothing of `qk.deploy`."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("qk.deploy"), name)

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
-from qk.quantization.spec import FakeQuantizeImplBase, PerTensorGranularity
+from qk.quantization.spec import FakeQuantizeImplBase
 
 
 def accumulator_scale(input_scale: Tensor, weight_scale: Tensor) -> Tensor:
@@ -28,27 +26,5 @@ def rounded_bias(bias: Tensor, x: FakeQuantizeImplBase, weight: FakeQuantizeImpl
     (input_scale, _, input_on), (weight_scale, _, weight_on) = x._qparams_in_use(), weight._qparams_in_use()
     step = accumulator_scale(input_scale, weight_scale)
     rounded = (bias_in_steps(bias, step) * step).to(bias.dtype)
-    return torch.where(torch.logical_and(input_on, weight_on), rounded, bias.detach()) + (
-        bias - bias.detach()
-    )
-
-
-def why_bias_is_float(
-    x: FakeQuantizeImplBase | None,
-    weight: FakeQuantizeImplBase | None,
-    weight_shape: Sequence[int],
-    channel_axis: int | None,
-    channels: int,
-) -> str | None:
-    """None if the layer's accumulator has one step for each output channel, as `rounded_bias` needs."""
-    if x is None or weight is None:
-        return f"the layer's {'input' if x is None else 'weight'} is float"
-    if x.is_dynamic or weight.is_dynamic:
-        return "a dynamic scale changes with every input"
-    if not isinstance(x.spec.granularity, PerTensorGranularity):
-        return "the layer's input has more than one scale"
-    axis, block_size = weight.layout(len(weight_shape))
-    per_channel = axis is not None and axis == channel_axis and weight_shape[axis] == channels
-    if block_size is not None or not (axis is None or per_channel):
-        return "the weight's scales are not per tensor or per output channel"
-    return None
+    value = torch.where(torch.logical_and(input_on, weight_on), rounded, bias.detach())
+    return value + (bias - bias.detach())

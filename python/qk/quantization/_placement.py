@@ -1,65 +1,165 @@
-"""What an execution mode hands to the Quantizer: a model with quantizers in it, and where they are.
+"""Which spec a tensor gets, and the quantizers that follow. The two modes only find ops and attach these.
 
 Module names are those of the user's model, with "" for the model itself.
 """
 
 from __future__ import annotations
 
-from collections.abc import Container
-from dataclasses import dataclass, field
-from itertools import count
-from typing import TYPE_CHECKING, Protocol
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
 
 from torch import nn
 
-if TYPE_CHECKING:
-    from qk.quantization.config import QATSchedule
-    from qk.quantization.spec import FakeQuantizeImplBase
+from qk._paths import Names
+from qk._text import first_few
+from qk.quantization._op_schemas import Axes, OpSchema
+from qk.quantization.config import ModuleQuantizerConfig, QATSchedule, QuantizerConfig
+from qk.quantization.config._resolve import ModuleConfigs
+from qk.quantization.spec import FakeQuantizeImplBase, PerTensorGranularity, QuantizationSpec
+from qk.quantization.spec._factory import make_quantizer
+
+
+class Source(Enum):
+    ACTIVATION = auto()
+    PARAMETER = auto()
+    BUFFER = auto()
+    COMPUTED = auto()  # from parameters and buffers alone
 
 
 @dataclass(frozen=True)
+class Operand:
+    index: int | None  # None is the op's output
+    source: Source = Source.ACTIVATION
+    name: str = ""  # of a parameter or buffer, within its own module
+
+    def is_weight_of(self, op: OpSchema) -> bool:
+        """A computed factor of a matrix product is no weight, since either factor could be the layer's."""
+        learned = self.source is Source.PARAMETER or (self.source is Source.COMPUTED and op.kind != "matmul")
+        return learned and self.index in op.weights
+
+
+OUTPUT = Operand(None)
+
+
+def spec_for(config: ModuleQuantizerConfig | None, op: OpSchema, operand: Operand) -> QuantizationSpec | None:
+    """What a module's config says of one tensor of an op in it. None leaves the tensor float."""
+    if config is None:
+        return None
+    specs: Any
+    key: int | str
+    if operand.index is None:
+        specs, key = config.op_output_spec, 0
+    elif operand.is_weight_of(op) and operand.name not in config.op_state_spec:
+        specs, key = config.op_state_spec, "weight"  # however it is called or computed
+    elif operand.name:
+        specs, key = config.op_state_spec, operand.name
+    elif operand.index == op.bias and operand.source is Source.COMPUTED:
+        return None
+    else:
+        specs, key = config.op_input_spec, operand.index
+    return specs.get(key, specs.get("*"))  # type: ignore[no-any-return]
+
+
+@dataclass(eq=False)
 class Site:
     """One quantizer, listed once however many tensors share it."""
 
     name: str  # readable and unique, such as "layer1.conv.weight" or "layer1.conv.output"
-    quantizer: FakeQuantizeImplBase  # a descendant of the prepared model
-    owners: tuple[str, ...]  # the modules whose tensors it quantizes
+    quantizer: FakeQuantizeImplBase
+    owners: list[str]  # the modules whose tensors it quantizes
     schedule: QATSchedule | None
 
 
-class Freezable(Protocol):
-    def freeze_statistics(self, frozen: bool) -> None:
-        """While frozen, normalizes with the running statistics and leaves them alone, even in train mode."""
-
-
-@dataclass(frozen=True)
-class FoldedNorm:
-    """A batch norm that is folded into the weight before it."""
-
-    name: str
-    layer: Freezable
-    schedule: QATSchedule | None
-
-
-@dataclass
 class Placement:
-    model: nn.Module
-    sites: list[Site] = field(default_factory=list)  # in the order in which they run
-    norms: list[FoldedNorm] = field(default_factory=list)
-    left_float: dict[str, str] = field(default_factory=dict)  # from a layer's name to the reason
+    """What a mode hands to the Quantizer: a model with quantizers in it, and where they are."""
+
+    def __init__(self, model: nn.Module, config: QuantizerConfig) -> None:
+        self.model, self.quantize_bias = model, config.quantize_bias
+        self.configs = ModuleConfigs(config, model)
+        self.names = Names()
+        self.sites: list[Site] = []  # in the order in which they run
+        self.folded: list[tuple[Any, QATSchedule | None]] = []  # the layers that have a batch norm folded in
+        self.left_float: dict[str, str] = {}  # from a layer's name to the reason
+        self.warnings = list(self.configs.warnings)
+        self._tied: dict[Hashable, list[Site]] = defaultdict(list)
+        self._crosswise: list[str] = []
 
     def install(self) -> None:
         """Makes any changes to the user's own model. It comes once nothing in `prepare` can fail."""
 
+    def add(
+        self,
+        name: str,
+        spec: QuantizationSpec,
+        schedule: QATSchedule | None,
+        owners: Iterable[str],
+        axes: Axes,
+        tie: Hashable = None,
+        fixed: tuple[float, int] | None = None,
+    ) -> Site:
+        """A quantizer that observes and does not yet round.
 
-def joined(*parts: str) -> str:
-    return ".".join(filter(None, parts))
+        Weights with one `tie` share a quantizer, if their specs and schedules agree.
+        """
+        rank = axes.weight_rank
+        quantizer = make_quantizer(spec, rank is not None, *axes[:2], fixed=fixed, name=name)
+        layout = None if rank is None else quantizer.layout(rank)  # raises if it does not fit
+        site = self.tied_site(tie, quantizer.spec, schedule)
+        if site is None:
+            quantizer.name = self.names.claim(name)
+            quantizer.disable_fake_quant()
+            self.sites.append(site := Site(quantizer.name, quantizer, [], schedule))
+            if tie is not None:
+                self._tied[tie].append(site)
+            if layout and axes[:2] == (1, 0) and layout.suits_outputs_first():
+                self._crosswise.append(site.name)
+        site.owners[:] = dict.fromkeys([*site.owners, *owners])
+        return site
 
+    def tied_site(self, tie: Hashable, spec: QuantizationSpec, schedule: QATSchedule | None) -> Site | None:
+        return next((s for s in self._tied[tie] if (s.quantizer.spec, s.schedule) == (spec, schedule)), None)
 
-def is_within(name: str, ancestor: str) -> bool:
-    return not ancestor or f"{name}.".startswith(f"{ancestor}.")
+    def may_round_bias(
+        self,
+        name: str,
+        x: FakeQuantizeImplBase | None,
+        weight: FakeQuantizeImplBase | None,
+        shape: Sequence[int],
+        axes: Axes,
+        channels: int,
+    ) -> bool:
+        """Whether the layer's accumulator has one step for each output channel. If not, this notes why."""
+        if x is None or weight is None:
+            self.left_float[name] = f"the layer's {'input' if x is None else 'weight'} is float"
+            return False
+        axis, blocks = weight.layout(len(shape))
+        if x.is_dynamic or weight.is_dynamic:
+            self.left_float[name] = "a dynamic scale changes with every input"
+        elif not isinstance(x.spec.granularity, PerTensorGranularity):
+            self.left_float[name] = "the layer's input has more than one scale"
+        elif blocks is not None or (axis is not None and (axis, shape[axis]) != (axes.channel, channels)):
+            self.left_float[name] = "the weight's scales are not per tensor or per output channel"
+        return name not in self.left_float
 
-
-def unused_name(stem: str, taken: Container[str]) -> str:
-    """The stem, or else the first of "stem_1", "stem_2" and so on that is free."""
-    return next(name for n in count() if (name := f"{stem}_{n}" if n else stem) not in taken)
+    def diagnostics(self) -> Iterator[str]:
+        """Where the config came to nothing, or probably to something else than was meant."""
+        yield from self.warnings
+        if not self.sites:
+            yield "nothing in the model was quantized; summary() gives the reasons"
+        elif idle := self.configs.idle_overrides(owner for site in self.sites for owner in site.owners):
+            yield f"nothing was quantized under {first_few(idle)}; summary() gives the reasons"
+        if self._crosswise:
+            yield (
+                "the spec's axis suits a weight of (out, in), but these are (in, out): "
+                f"{first_few(self._crosswise)}. Give no axis, to get each layer's output channels, or blocks "
+                "along its input dimension"
+            )
+        biases = [f"{name} ({why})" for name, why in self.left_float.items() if name.endswith("bias")]
+        if self.quantize_bias and biases:
+            yield f"quantize_bias cannot apply to {first_few(biases)}"
+        freezes = any(site.schedule and site.schedule.freeze_batch_norm is not None for site in self.sites)
+        if freezes and not self.folded:
+            yield "freeze_batch_norm has no effect, since no batch norm is folded"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from enum import IntEnum
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,28 +27,16 @@ class Context(IntEnum):
     TRAINING = 2
 
 
-class Flags(NamedTuple):
-    observer: bool
-    fake_quant: bool
-
-
-def flags_of(site: Site, context: Context, count: int) -> Flags:
-    """The state table."""
+def flags_of(site: Site, context: Context, count: int) -> tuple[bool, bool]:
+    """The state table: whether the observer is on, and whether fake-quant is."""
     if context is Context.NONE:
-        return Flags(observer=False, fake_quant=True)
+        return False, True
     if context is Context.CALIBRATION:
-        return Flags(observer=True, fake_quant=site.quantizer.is_weight)
+        return True, site.quantizer.is_weight
     if (schedule := site.schedule) is None:
-        return Flags(observer=True, fake_quant=True)
-    return Flags(
-        observer=count >= schedule.enable_observer and not _reached(count, schedule.disable_observer),
-        fake_quant=count >= schedule.enable_fake_quant,
-    )
-
-
-def set_flags(site: Site, flags: Flags) -> None:
-    site.quantizer.enable_observer(flags.observer)
-    site.quantizer.enable_fake_quant(flags.fake_quant)
+        return True, True
+    observes = count >= schedule.enable_observer and not _reached(count, schedule.disable_observer)
+    return observes, count >= schedule.enable_fake_quant
 
 
 class Progress:
@@ -59,7 +47,9 @@ class Progress:
 
     def __init__(self, placement: Placement) -> None:
         self.placement, self.count, self.context = placement, 0, Context.NONE
-        schedules = [site.schedule for site in placement.sites] + [norm.schedule for norm in placement.norms]
+        schedules = [site.schedule for site in placement.sites] + [
+            schedule for _, schedule in placement.folded
+        ]
         self.has_schedule = any(schedules)
         model = placement.model
         device = next((tensor.device for tensor in chain(model.parameters(), model.buffers())), None)
@@ -75,26 +65,31 @@ class Progress:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"context": Context.NONE}  # no `with` will ever end for the copy
 
+    def detach(self) -> None:
+        """For a copy of a prepared model that will not be trained."""
+        for hook in self._hooks:
+            hook.remove()
+        for name in (_ATTRIBUTE, _FORMAT, _STEP, _CONTEXT):
+            delattr(self.placement.model, name)
+
     def enter(self, context: Context) -> None:
         self.context = context
         self._buffer(_CONTEXT).fill_(context.value)
-        for site in self.placement.sites:
-            set_flags(site, flags_of(site, context, self.count))
-        self._freeze_norms()
+        self._switch(self.placement.sites)
 
     def advance(self) -> None:
+        before = {site: flags_of(site, self.context, self.count) for site in self.placement.sites}
         self.count += 1
         self._buffer(_STEP).fill_(self.count)
-        for site in self.placement.sites:
-            flags = flags_of(site, self.context, self.count)
-            if flags != flags_of(site, self.context, self.count - 1):
-                set_flags(site, flags)
-        self._freeze_norms()
+        self._switch([site for site in before if flags_of(site, self.context, self.count) != before[site]])
 
-    def _freeze_norms(self) -> None:
-        for norm in self.placement.norms:
-            start = None if norm.schedule is None else norm.schedule.freeze_batch_norm
-            norm.layer.freeze_statistics(_reached(self.count, start))
+    def _switch(self, sites: list[Site]) -> None:
+        for site in sites:
+            observes, rounds = flags_of(site, self.context, self.count)
+            site.quantizer.enable_observer(observes)
+            site.quantizer.enable_fake_quant(rounds)
+        for layer, schedule in self.placement.folded:
+            layer.frozen = _reached(self.count, schedule.freeze_batch_norm if schedule else None)
 
     def _buffer(self, name: str) -> Tensor:
         return self.placement.model.get_buffer(name)
@@ -123,14 +118,6 @@ class Progress:
 
 def has_progress(model: nn.Module) -> bool:
     return any(_ATTRIBUTE in vars(module) for module in model.modules())
-
-
-def detach_progress(model: nn.Module) -> None:
-    """For a copy of a prepared model that will not be trained."""
-    for hook in getattr(model, _ATTRIBUTE)._hooks:
-        hook.remove()
-    for name in (_ATTRIBUTE, _FORMAT, _STEP, _CONTEXT):
-        delattr(model, name)
 
 
 def _reached(count: int, start: int | None) -> bool:

@@ -5,25 +5,28 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-import qk
-from qk.quantization import _eager, _graph, _integer
-from qk.quantization._doubts import doubts
-from qk.quantization._placement import Placement, is_within
-from qk.quantization._progress import Context, Flags, Progress, has_progress, set_flags
-from qk.quantization._running import copy_of, in_mode, run_example
+from qk._paths import is_within
+from qk._training import sync_ranges
+from qk.quantization._eager.placement import EagerPlacement
+from qk.quantization._graph.placement import place
+from qk.quantization._placement import Placement, Site
+from qk.quantization._progress import Context, Progress, has_progress
+from qk.quantization._running import copy_of, in_mode
 from qk.quantization._summary import summarize
 from qk.quantization.config import ExecutionMode, QuantizerConfig
 from qk.quantization.spec import FakeQuantizeImplBase
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+
+    from qk.deploy import Comparison, Runtime
 
 
 class Quantizer:
@@ -72,40 +75,30 @@ class Quantizer:
         with torch.inference_mode(False):  # or the new state could never be updated
             self._example, self._dynamic_shapes = copy_of(inputs), dynamic_shapes
             placement = self._place()
-            for doubt in doubts(self._model, self._config, placement):
-                warnings.warn(doubt, stacklevel=2)
+            for warning in placement.diagnostics():
+                warnings.warn(warning, stacklevel=2)
             placement.install()
             self._progress = Progress(placement)
         return placement.model
 
     def _place(self) -> Placement:
-        if self._config.execution_mode is ExecutionMode.EAGER:
-            if self._dynamic_shapes is not None:
-                warnings.warn(
-                    "dynamic_shapes has no effect in eager mode, where any shape runs", stacklevel=3
-                )
-            return _eager.place(self._model, self._config, self._example)
-        placement = _graph.place(self._model, self._config, copy_of(self._example), self._dynamic_shapes)
-        for site in placement.sites:
-            set_flags(site, Flags(observer=True, fake_quant=False))
-        run_example(placement.model, self._example)
-        return placement
+        if self._config.execution_mode is ExecutionMode.GRAPH:
+            return place(self._model, self._config, self._example, self._dynamic_shapes)
+        if self._dynamic_shapes is not None:
+            warnings.warn("dynamic_shapes has no effect in eager mode, where any shape runs", stacklevel=3)
+        return EagerPlacement(self._model, self._config, self._example)
 
-    @contextmanager
-    def training_mode(self, model: nn.Module | None = None) -> Iterator[None]:
+    def training_mode(self, model: nn.Module | None = None) -> AbstractContextManager[None]:
         """Train mode, with each quantizer following its schedule, or fully on if it has none.
 
         Args:
             model: The prepared model, or a wrapper of it such as DDP.
         """
-        with self._context("training_mode", Context.TRAINING, model):
-            yield
+        return self._context("training_mode", Context.TRAINING, model)
 
-    @contextmanager
-    def calibration_mode(self, model: nn.Module | None = None) -> Iterator[None]:
+    def calibration_mode(self, model: nn.Module | None = None) -> AbstractContextManager[None]:
         """Eval mode, with every observer on and only the weights rounded. `model` is as for training."""
-        with self._context("calibration_mode", Context.CALIBRATION, model):
-            yield
+        return self._context("calibration_mode", Context.CALIBRATION, model)
 
     @contextmanager
     def _context(self, method: str, context: Context, model: nn.Module | None) -> Iterator[None]:
@@ -142,52 +135,50 @@ class Quantizer:
 
     def _merge_ranges(self, progress: Progress) -> None:
         if self._group is not None:
-            qk.sync_ranges(progress.placement.model, self._group)
+            sync_ranges(progress.placement.model, self._group)
 
     def enable_observer(self, module: nn.Module | None = None) -> None:
         """For the whole model or one submodule. The four toggles are for configs with no schedule."""
-        for quantizer in self._to_toggle("enable_observer", module):
-            quantizer.enable_observer()
+        self._toggle("enable_observer", module)
 
     def disable_observer(self, module: nn.Module | None = None) -> None:
         """See `enable_observer`."""
-        for quantizer in self._to_toggle("disable_observer", module):
-            quantizer.disable_observer()
+        self._toggle("disable_observer", module)
 
     def enable_fake_quant(self, module: nn.Module | None = None) -> None:
         """See `enable_observer`."""
-        for quantizer in self._to_toggle("enable_fake_quant", module):
-            quantizer.enable_fake_quant()
+        self._toggle("enable_fake_quant", module)
 
     def disable_fake_quant(self, module: nn.Module | None = None) -> None:
         """See `enable_observer`."""
-        for quantizer in self._to_toggle("disable_fake_quant", module):
-            quantizer.disable_fake_quant()
+        self._toggle("disable_fake_quant", module)
 
-    def _to_toggle(self, method: str, module: nn.Module | None) -> list[FakeQuantizeImplBase]:
+    def _toggle(self, method: str, module: nn.Module | None) -> None:
         progress = self._prepared(method)
         if progress.has_schedule:
             raise RuntimeError(
                 f"{method}() would fight the config's qat_schedule; use step(), or a config with no schedule"
             )
-        placement = progress.placement
-        if module is None:
-            return [site.quantizer for site in placement.sites]
+        for site in progress.placement.sites if module is None else self._sites_in(method, module):
+            getattr(site.quantizer, method)()
+
+    def _sites_in(self, method: str, module: nn.Module) -> list[Site]:
         if not isinstance(module, nn.Module):
             raise TypeError(f"{method}() takes a submodule of the model, not {type(module).__name__}")
+        placement = self._prepared(method).placement
         inside = set(module.modules())
         everything = chain(placement.model.named_modules(), self._model.named_modules())
         names = [name for name, candidate in everything if candidate in inside]
         if not names:
             raise ValueError(f"{method}() was given a {type(module).__name__} that is not part of the model")
         chosen = [
-            site.quantizer
+            site
             for site in placement.sites
             if site.quantizer is module
             or any(is_within(owner, name) for owner in site.owners for name in names)
         ]
         if not chosen:
-            warnings.warn(f"{method}() switches nothing, since {names[0]!r} has no quantizers", stacklevel=3)
+            warnings.warn(f"{method}() switches nothing, since {names[0]!r} has no quantizers", stacklevel=4)
         return chosen
 
     def quantizers(self) -> dict[str, FakeQuantizeImplBase]:
@@ -199,22 +190,27 @@ class Quantizer:
         progress = self._prepared("summary")
         return summarize(progress.placement, progress.count)
 
-    def finalize(self, target: str = "xnnpack") -> nn.Module:
+    def finalize(self, target: str | Runtime = "xnnpack") -> nn.Module:
         """A new module that stores integers. In graph mode it computes as `target`, from `qk.TARGETS`."""
-        return _integer.finalize(self._prepared("finalize").placement, target)
+        from qk.deploy.methods import finalize
 
-    def compare(self, inputs: Any, target: str = "xnnpack") -> _integer.Comparison:
+        return finalize(self._prepared("finalize"), target)
+
+    def compare(self, inputs: Any, target: str | Runtime = "xnnpack") -> Comparison:
         """How far `finalize(target)` is from the fake-quant model, layer by layer.
 
         Args:
             inputs: A tensor, a tuple of the forward's arguments, or an iterable of such batches.
         """
-        return _integer.compare(self._prepared("compare").placement, inputs, target)
+        from qk.deploy.methods import compare
+
+        return compare(self._prepared("compare"), inputs, target)
 
     def export_onnx(self, path: str | os.PathLike[str]) -> None:
         """Writes the model with QuantizeLinear and DequantizeLinear nodes, for any batch size."""
-        placement = self._prepared("export_onnx").placement
-        _integer.export_onnx(placement, copy_of(self._example), path, self._dynamic_shapes)
+        from qk.deploy.methods import export_onnx
+
+        export_onnx(self._prepared("export_onnx"), copy_of(self._example), path, self._dynamic_shapes)
 
     def _prepared(self, method: str) -> Progress:
         if self._progress is None:

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+
+from qk._torch import pytree
 
 
 @contextmanager
@@ -28,7 +29,7 @@ def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
 def copy_of(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     """A tensor that is given twice stays one tensor."""
     copies: dict[int, Tensor] = {}
-    return tuple(tree_map_only(Tensor, lambda x: copies.setdefault(id(x), x.detach().clone()), inputs))
+    return tuple(pytree.tree_map_only(Tensor, lambda x: copies.setdefault(id(x), x.detach().clone()), inputs))
 
 
 def run_example(model: nn.Module, inputs: tuple[Any, ...]) -> None:

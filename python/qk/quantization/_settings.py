@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping
+from enum import Enum
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 from pydantic_core import PydanticCustomError
 
-from qk.quantization._names import suggestion
+from qk._text import look_up, suggestion
 
 _Self = TypeVar("_Self", bound="Settings")
 
@@ -43,6 +44,17 @@ def key_error(key: object, message: str) -> PydanticCustomError:
     return PydanticCustomError("bad_key", "{message}", {"key": key, "message": message})
 
 
+class Choice(str, Enum):
+    """A member equals its value, prints as it, and can be named in any case."""
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+    @classmethod
+    def _missing_(cls, value: object) -> Any:
+        return look_up(cls.__name__, value, {member.value: member for member in cls})
+
+
 class Settings(BaseModel):
     """Validated on every way in. Fields may also be given by position."""
 
@@ -52,7 +64,10 @@ class Settings(BaseModel):
     _UNSUPPORTED: ClassVar[Mapping[str, object]] = {}
 
     def __init__(self, /, *args: Any, **fields: Any) -> None:
-        name, names = type(self).__name__, type(self).model_fields
+        name, names = (
+            type(self).__name__,
+            [n for n, field in type(self).model_fields.items() if not field.kw_only],
+        )
         if len(args) > len(names):
             raise TypeError(f"{name} takes at most {len(names)} arguments, but got {len(args)}")
         super().__init__(**dict(zip(names, args, strict=False)), **fields)
@@ -72,6 +87,12 @@ class Settings(BaseModel):
             elif key not in cls.model_fields:
                 raise key_error(key, f"unknown key {key!r}{suggestion(key, cls.model_fields)}")
         return {key: value for key, value in data.items() if key in cls.model_fields}
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """A field that is newer than a pickle takes its default."""
+        super().__setstate__(state)
+        for name, field in type(self).model_fields.items():
+            vars(self).setdefault(name, field.default)
 
     def model_copy(self: _Self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> _Self:
         """A copy with some fields changed. Unlike pydantic's own, it validates them."""

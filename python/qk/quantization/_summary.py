@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from qk._table import format_table
+from qk._text import format_table
 from qk.quantization._placement import Placement, Site
 from qk.quantization.spec import FakeQuantizeImplBase
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.overrides import TorchFunctionMode
+
+from qk import _torch
 
 
-class Visit:
+class ForwardState:
     """What a handler remembers during one call of its module's forward."""
 
     def __init__(self) -> None:
@@ -26,34 +26,28 @@ class Visit:
         return x
 
 
-class Handler(Protocol):
-    def handle(
-        self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], visit: Visit
-    ) -> Any:
-        """Runs the function."""
+Handler = Callable[[Any, tuple[Any, ...], dict[str, Any], ForwardState], Any]  # runs (func, args, kwargs)
 
 
 class _Interceptor(TorchFunctionMode):
     def __init__(self, handler: Handler) -> None:
         super().__init__()
-        self.current = handler, Visit()
+        self.current = handler, ForwardState()
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        handler, visit = self.current
-        return handler.handle(func, args, kwargs or {}, visit)
+        handler, state = self.current
+        return handler(func, args, kwargs or {}, state)
 
 
 # The compiler may inline it in the model's code. After a graph break it would compile it alone, where it
 # cannot see the calling line, and reuse the result for other ops.
-set_code_exec_strategy(
-    _Interceptor.__torch_function__.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
-)
+_torch.never_compile_alone(_Interceptor.__torch_function__)
 
 
 class InterceptedForward:
-    """Stands in for one module's `forward`.
+    """Puts itself in the place of one module's `forward`.
 
     Hooks would not do: they miss a direct call of `forward`, and Ctrl-C skips the one that cleans up.
     """
@@ -61,9 +55,7 @@ class InterceptedForward:
     def __init__(self, module: nn.Module, handler: Handler) -> None:
         self.module, self.handler = module, handler
         self.replaced = vars(module).get("forward")
-
-    def install(self) -> None:
-        self.module.forward = self
+        module.forward = self
 
     def remove(self) -> None:
         if self.replaced is None:
@@ -83,9 +75,9 @@ class InterceptedForward:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Nested modules share one mode, so that an op costs the same at any depth.
-        for mode in _get_current_function_mode_stack():
+        for mode in _torch.function_modes():
             if isinstance(mode, _Interceptor):
-                outer, mode.current = mode.current, (self.handler, Visit())
+                outer, mode.current = mode.current, (self.handler, ForwardState())
                 try:
                     return self._forward(args, kwargs)
                 finally:
@@ -97,13 +89,3 @@ class InterceptedForward:
         if self.replaced is None:
             return type(self.module).forward(self.module, *args, **kwargs)
         return self.replaced(*args, **kwargs)
-
-
-def interceptable(model: nn.Module) -> dict[str, nn.Module]:
-    """By name, the modules that have a forward in Python."""
-    return {
-        name: module
-        for name, module in model.named_modules()
-        if not isinstance(module, torch.jit.ScriptModule)
-        and (type(module).forward is not nn.Module.forward or "forward" in vars(module))
-    }

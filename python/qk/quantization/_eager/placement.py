@@ -2,179 +2,152 @@
 
 from __future__ import annotations
 
-import warnings
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
+from qk import _torch
+from qk._paths import joined
 from qk.quantization._eager.interception import InterceptedForward
-from qk.quantization._eager.ops import EMBEDDING, layer_op
-from qk.quantization._eager.planner import Planner
-from qk.quantization._eager.scope import Scope, Weight
-from qk.quantization._eager.state import Holder, nearest
-from qk.quantization._eager.survey import Survey
-from qk.quantization._placement import Placement, Site, joined
+from qk.quantization._eager.planner import EagerPlanner, StateName, layer_op
+from qk.quantization._eager.quantizers import Weight
+from qk.quantization._eager.tracer import TracedOp, Tracer
+from qk.quantization._op_schemas import EMBEDDING
+from qk.quantization._placement import Operand, Placement, Site, Source, spec_for
 from qk.quantization.config import QuantizerConfig
-from qk.quantization.config._resolve import state_spec
 
-_SHELF = "_qk"
-_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_CONTAINER = "_qk"
+_CANNOT_HOST = (nn.Sequential, nn.ModuleList, nn.ModuleDict, torch.jit.ScriptModule)
 
 
-class Shelf(nn.Module):
+class QuantizerContainer(nn.Identity):
     """Makes a module's quantizers its descendants. Code that calls each of its children gets the identity."""
 
-    def forward(self, x: Any) -> Any:
-        return x
 
-
-@dataclass
 class EagerPlacement(Placement):
-    scopes: dict[str, Scope] = field(default_factory=dict)
-    # The weights that the model only ever reads through one quantizer, so that integers can replace them.
-    storable: list[Weight] = field(default_factory=list)
+    """Runs the example, which the new quantizers observe. The model is not changed until `install`."""
+
+    def __init__(self, model: nn.Module, config: QuantizerConfig, example: tuple[Any, ...]) -> None:
+        if any(map(_torch.is_compiled, model.modules())):
+            raise ValueError("the model is compiled: prepare it first, then give it to torch.compile")
+        super().__init__(model, config)
+        planner = EagerPlanner(self)
+        tracer = Tracer(model, planner.plan)
+        tracer.run(planner.quantizers, example)
+        if unobserved := _plan_skipped_layers(planner, tracer):
+            self.warnings.append(
+                f"the example did not run {', '.join(unobserved)}: their activations have no range, and "
+                "will be rounded to whole numbers until calibration or training reaches them"
+            )
+        planner.tie_embeddings()
+        # A GraphModule is copied by rebuilding it from its graph, which knows nothing of the quantizers.
+        self.has_fx_graph = any(isinstance(module, torch.fx.GraphModule) for module in model.modules())
+        if self.has_fx_graph:
+            self.warnings.append(
+                "a torch.fx.GraphModule loses its eager-mode quantizers when it is copied or pickled, and "
+                "cannot be finalized. Prepare the module that it was traced from, or use graph mode"
+            )
+        self._explain_float(planner, tracer)
+        self.quantizers, self.storable = planner.quantizers, _storable(planner, tracer)
 
     def install(self) -> None:
         modules = dict(self.model.named_modules())
         for site in self.sites:
-            _shelve(site, modules[site.owners[0]])
-        for name, scope in self.scopes.items():
-            InterceptedForward(modules[name], scope).install()
+            _attach(site, modules[site.owners[0]])
+        for name, quantizers in self.quantizers.items():
+            InterceptedForward(modules[name], quantizers.handle)
+
+    def _explain_float(self, planner: EagerPlanner, tracer: Tracer) -> None:
+        reasons, owners = self.left_float, {owner for site in self.sites for owner in site.owners}
+        for name, function in tracer.float_products:
+            if planner.quantizers[name].quantizes_activations:
+                reasons[joined(name, function)] = "eager mode does not quantize this op"
+        for name, module in planner.modules.items():
+            matrices = [
+                StateName(name, attribute)
+                for attribute, parameter in module.named_parameters(recurse=False)
+                if nn.parameter.is_lazy(parameter) or parameter.dim() > 1 or attribute == "weight"
+            ]
+            for matrix in matrices:
+                explained = name in reasons or str(matrix) in reasons
+                if not (explained or any(planner.uses.get(matrix, ())) or _feeds_weight(matrix, planner)):
+                    label = name if name not in owners and len(matrices) == 1 else str(matrix)
+                    reasons[label] = _why_float(matrix, planner, tracer)
 
 
-def is_prepared(model: nn.Module) -> bool:
-    return any(isinstance(vars(module).get("forward"), InterceptedForward) for module in model.modules())
+def _plan_skipped_layers(planner: EagerPlanner, tracer: Tracer) -> list[str]:
+    """A layer on a branch that the example did not take gets its quantizers all the same.
 
-
-def has_fx_graph(model: nn.Module) -> bool:
-    """A GraphModule is copied by rebuilding it from its graph, which knows nothing of the quantizers."""
-    return any(isinstance(module, torch.fx.GraphModule) for module in model.modules())
-
-
-def place(model: nn.Module, config: QuantizerConfig, example_inputs: tuple[Any, ...]) -> EagerPlacement:
-    """Runs the example, which the new quantizers observe. The model is not changed until `install`."""
-    if any(isinstance(m, torch._dynamo.OptimizedModule) or m._compiled_call_impl for m in model.modules()):
-        raise ValueError("the model is compiled: prepare it first, then give it to torch.compile")
-    planner = Planner(model, config)
-    survey = Survey(model, planner.plan)
-    survey.run(example_inputs)
-    _plan_skipped_layers(planner, survey)
-    planner.tie_embeddings()
-    if has_fx_graph(model):
-        warnings.warn(
-            "a torch.fx.GraphModule loses its eager-mode quantizers when it is copied or pickled, and "
-            "cannot be finalized. Prepare the module that it was traced from, or use graph mode",
-            stacklevel=4,
-        )
-    return EagerPlacement(
-        model,
-        list(planner.sites.values()),
-        left_float=_left_float(planner, survey),
-        scopes=planner.scopes,
-        storable=_storable(planner, survey),
-    )
-
-
-def _plan_skipped_layers(planner: Planner, survey: Survey) -> None:
-    """A layer on a branch that the example did not take gets its quantizers all the same."""
+    Returns those whose activations need a range.
+    """
     unobserved = []
+    layer: Any
     for name, layer in planner.modules.items():
         op = layer_op(layer)
-        if op is None or name in survey.ran or any(map(nn.parameter.is_lazy, layer.parameters())):
+        if op is None or name in tracer.ran or any(map(nn.parameter.is_lazy, layer.parameters())):
             continue
-        if op is not EMBEDDING and (uses := planner.uses.get(Holder(name, "weight"))):
+        if op is not EMBEDDING and (uses := planner.uses.get(StateName(name, "weight"))):
             # Its parent passes its weight to an op, as MultiheadAttention does, and may never call it.
-            planner.scopes[name].candidates[op.kind] = {1: list(filter(None, uses))}
+            planner.quantizers[name].candidates[op.kind] = {1: list(filter(None, uses))}
             continue
-        call = survey.imagine_layer(name, layer, op)
-        for index, (held, _) in call.weights.items():
-            held.quantize(getattr(layer, "weight" if index == 1 else "bias").detach(), transposed=False)
+        x = None if op is EMBEDDING else layer.weight.new_empty((0,) * layer.weight.dim())
+        values: list[Any] = [x, layer.weight, getattr(layer, "bias", None)]
+        call = planner.plan(TracedOp(name, op.kind, 0, op, tracer.describe(values)))
+        for index, (weight, _) in call.weights.items():
+            weight.quantize(values[index].detach())
         if any(q is not None and not q.is_dynamic for q in (*call.inputs.values(), call.output)):
             unobserved.append(name)
-    if unobserved:
-        warnings.warn(
-            f"the example did not run {', '.join(unobserved)}: their activations have no range, and will be "
-            "rounded to whole numbers until calibration or training reaches them",
-            stacklevel=4,
-        )
+    return unobserved
 
 
-def _left_float(planner: Planner, survey: Survey) -> dict[str, str]:
-    reasons = dict(planner.left_float)
-    for name, function in survey.float_products:
-        if planner.scopes[name].quantizes_activations:
-            reasons[joined(name, function)] = "eager mode does not quantize this op"
-    owners = {owner for site in planner.sites.values() for owner in site.owners}
-    for name, module in planner.modules.items():
-        matrices = [
-            Holder(name, attribute)
-            for attribute, parameter in module.named_parameters(recurse=False)
-            if nn.parameter.is_lazy(parameter) or parameter.dim() > 1 or attribute == "weight"
-        ]
-        for holder in matrices:
-            if not any(planner.uses.get(holder, ())) and name not in reasons:
-                label = name if name not in owners and len(matrices) == 1 else str(holder)
-                if str(holder) not in reasons and not _feeds_quantized_weight(holder, planner):
-                    reasons[label] = _why_float(holder, planner, survey)
-    return reasons
-
-
-def _feeds_quantized_weight(holder: Holder, planner: Planner) -> bool:
+def _feeds_weight(matrix: StateName, planner: EagerPlanner) -> bool:
     """Whether it is what a parametrization, or pruning, makes a quantized layer's weight from."""
-    layer = holder.module.removesuffix("parametrizations.weight").rstrip(".")
-    scope = planner.scopes.get(layer)
-    return bool(scope and scope.is_layer and any(1 in calls[0].weights for calls in scope.calls.values()))
+    layer = planner.quantizers.get(matrix.module.removesuffix("parametrizations.weight").rstrip("."))
+    return bool(layer and layer.is_layer and any(1 in calls[0].weights for calls in layer.calls.values()))
 
 
-def _why_float(holder: Holder, planner: Planner, survey: Survey) -> str:
-    config, module = planner.configs[holder.module], planner.modules[holder.module]
+def _why_float(matrix: StateName, planner: EagerPlanner, tracer: Tracer) -> str:
+    config, module = planner.configs[matrix.module], planner.modules[matrix.module]
     if config is None:
         return "its config is None"
     if isinstance(module, torch.jit.ScriptModule):
         return "it is TorchScript"
-    if layer_op(module) is EMBEDDING and state_spec(config, "weight"):
+    if layer_op(module) is EMBEDDING and spec_for(config, EMBEDDING, Operand(1, Source.PARAMETER)):
         return "an embedding needs a config of its own, or a table tied to a quantized weight"
-    if holder in planner.uses:
-        return f"op_state_spec has no spec for {holder.attribute!r}"
-    if holder.module in survey.ran:
+    if matrix in planner.uses:
+        return f"op_state_spec has no spec for {matrix.attribute!r}"
+    if matrix.module in tracer.ran:
         return f"{type(module).__name__} does not give it to an op that eager mode quantizes"
     return "the example gave it to no op that eager mode quantizes"
 
 
-def _storable(planner: Planner, survey: Survey) -> list[Weight]:
-    uses = {holder: list(weights) for holder, weights in planner.uses.items()}
-    for module, tensor in survey.float_reads:
-        if tensor in planner.holders:
-            uses.setdefault(nearest(planner.holders[tensor], module), []).append(None)
+def _storable(planner: EagerPlanner, tracer: Tracer) -> list[Weight]:
+    """The weights that the model only ever reads through one quantizer, so that integers can replace them."""
+    uses = {name: list(weights) for name, weights in planner.uses.items()}
+    for module, tensor in tracer.float_reads:
+        if tensor in planner.state_names:
+            uses.setdefault(planner.nearest_name(tensor, module), []).append(None)
     storable = []
-    for holders in planner.holders.values():
-        every_use = [use for holder in holders for use in uses.get(holder, ())]
-        for holder in holders:
-            # A name that nothing reads follows the names that it is tied to.
-            own = uses.get(holder, every_use)
-            quantizers = {use and use.quantizer for use in own}
-            if len(quantizers) == 1 and (first := own[0]) is not None:
-                spare = Weight(planner.modules[holder.module], holder.attribute, first.quantizer)
-                storable.append(first if holder in uses else spare)
+    for names in planner.state_names.values():
+        every_use = [use for name in names for use in uses.get(name, ())]
+        for name in names:
+            own = uses.get(name, every_use)  # a name that nothing reads follows the names that it is tied to
+            if len({use and use.quantizer for use in own}) == 1 and (first := own[0]) is not None:
+                spare = Weight(planner.modules[name.module], name.attribute, first.quantizer)
+                storable.append(first if name in uses else spare)
     return storable
 
 
-def _shelve(site: Site, owner: nn.Module) -> None:
+def _attach(site: Site, owner: nn.Module) -> None:
     # One more child would change a container's length, and its last element.
-    host = next((module for module in owner.modules() if _can_host(module)), owner)
-    if _SHELF not in host._modules:
-        host.add_module(_SHELF, Shelf())
-    shelf = host.get_submodule(_SHELF)
+    host = next((module for module in owner.modules() if not isinstance(module, _CANNOT_HOST)), owner)
+    if _CONTAINER not in host._modules:
+        host.add_module(_CONTAINER, QuantizerContainer())
+    container = host.get_submodule(_CONTAINER)
     key = site.name.removeprefix(site.owners[0]).lstrip(".").replace(".", "_") + "_quantizer"
-    if host is not owner:
-        key = f"outer_{key}"
-    while hasattr(shelf, key):
+    key = key if host is owner else f"outer_{key}"
+    while hasattr(container, key):
         key += "_"
-    shelf.add_module(key, site.quantizer)
-    shelf.train(host.training)
-
-
-def _can_host(module: nn.Module) -> bool:
-    return not isinstance(module, (*_CONTAINERS, torch.jit.ScriptModule))
+    container.add_module(key, site.quantizer)
+    container.train(host.training)

@@ -1,5 +1,5 @@
-"""Graph mode: our own pass over the graph that torch.export captures, and our own module built from it."""
+"""Graph mode: our own pass over the graphs of `qk._capture`.
 
-from qk.quantization._graph.placement import place
-
-__all__ = ["place"]
+`matching` has patterns annotate the eval graph with requests, `sharing` settles those on one quantizer for
+each edge, `placement` builds the quantizers and layers, and `rewrite` puts them into each mode's graph.
+"""

@@ -1,4 +1,4 @@
-"""What patterns ask for. Annotations are wishes: `grids` then settles on one quantizer for each edge."""
+"""What patterns ask for. Annotations are requests: `sharing` then settles on one quantizer for each edge."""
 
 from __future__ import annotations
 
@@ -8,15 +8,14 @@ from typing import NamedTuple
 
 from torch import fx
 
-from qk.quantization._graph.ops import WEIGHTED, arguments_of, is_float, name_of, operands_of
+from qk._capture.aten import LAYERS, arguments_of, is_float, name_of, operands_of
+from qk.quantization._op_schemas import OP_SCHEMAS, OTHER
+from qk.quantization._placement import OUTPUT, Operand, Source, spec_for
 from qk.quantization.config import ModuleQuantizerConfig
-from qk.quantization.config._resolve import input_spec, output_spec, state_spec
 from qk.quantization.spec import QuantizationSpec
 
-_BIAS = 2  # its place among a layer's arguments
 
-
-class Wish(NamedTuple):
+class Request(NamedTuple):
     spec: QuantizationSpec
     config: ModuleQuantizerConfig
     node: fx.Node  # whose tensor it is about
@@ -27,9 +26,9 @@ class Wish(NamedTuple):
 @dataclass
 class Annotation:
     match: list[fx.Node] = field(default_factory=list)  # the one that has claimed the node
-    inputs: dict[fx.Node, Wish] = field(default_factory=dict)
-    weight: Wish | None = None  # of a convolution or linear layer
-    output: Wish | None = None
+    inputs: dict[fx.Node, Request] = field(default_factory=dict)
+    weight: Request | None = None  # of a convolution or linear layer
+    output: Request | None = None
 
 
 def annotation(node: fx.Node) -> Annotation:
@@ -56,39 +55,28 @@ def annotate_inputs(node: fx.Node, config: ModuleQuantizerConfig | None) -> None
 
 def annotate_output(node: fx.Node, config: ModuleQuantizerConfig | None) -> None:
     """Has the node's output quantized as `config` says, if it is a floating-point tensor."""
-    spec = output_spec(config)
+    spec = spec_for(config, OTHER, OUTPUT)
     if config is not None and spec is not None and is_float(node) and annotation(node).output is None:
-        annotation(node).output = Wish(spec, config, node, "output")
+        annotation(node).output = Request(spec, config, node, "output")
 
 
 def annotate_inputs_except(
     node: fx.Node, config: ModuleQuantizerConfig | None, inner: Collection[fx.Node]
 ) -> None:
-    if config is None:
-        return
-    operands = _numbered_operands(node)
-    wishes = annotation(node)
-    is_layer = name_of(node) in WEIGHTED
-    if is_layer and operands[1].meta["constant"]:
-        # However a layer's weight is called or computed, the spec for "weight" is meant for it.
-        name = state_name(operands.pop(1))
-        spec = state_spec(config, name if name in config.op_state_spec else "weight")
-        if spec is not None and wishes.weight is None:
-            wishes.weight = Wish(spec, config, node, "weight", is_weight=True)
-    for index, operand in operands.items():
-        if not is_float(operand) or operand in inner:
+    requests, is_layer = annotation(node), name_of(node) in LAYERS
+    op = OP_SCHEMAS[name_of(node)] if is_layer else OTHER  # only a layer has a weight here
+    for index, value in _numbered_operands(node).items():
+        name, computed = state_name(value), value.meta["constant"] or index == op.bias
+        source = Source.PARAMETER if name else Source.COMPUTED if computed else Source.ACTIVATION
+        operand = Operand(index, source, name)
+        if config is None or (spec := spec_for(config, op, operand)) is None or not is_float(value):
             continue
-        if name := state_name(operand):
-            # The spec for "weight" also meets a norm's gain, which may lack the axis that it names.
-            if (spec := state_spec(config, name)) and _fits(spec, len(operand.meta["shape"])):
-                wishes.inputs.setdefault(operand, Wish(spec, config, node, name, is_weight=True))
-        elif not (is_layer and index == _BIAS) and (spec := input_spec(config, index)):
-            role = "input" if is_layer and index == 0 else f"input_{index}"
-            wishes.inputs.setdefault(operand, Wish(spec, config, node, role))
-
-
-def _fits(spec: QuantizationSpec, rank: int) -> bool:
-    return not spec.granularity._placed(0, 0)._misfit(rank)
+        if operand.is_weight_of(op):
+            requests.weight = requests.weight or Request(spec, config, node, "weight", is_weight=True)
+        # The spec for "weight" also meets a norm's gain, which may lack the axis that it names.
+        elif value not in inner and (not name or spec.granularity._fits(len(value.meta["shape"]))):
+            role = name or ("input" if is_layer and index == 0 else f"input_{index}")
+            requests.inputs.setdefault(value, Request(spec, config, node, role, is_weight=bool(name)))
 
 
 def _numbered_operands(node: fx.Node) -> dict[int, fx.Node]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, Literal, Protocol
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,37 +11,34 @@ from torch import Tensor, nn
 from qk.quantization._bias import rounded_bias
 from qk.quantization.spec import FakeQuantizeImplBase
 
-Kind = Literal["linear", "conv", "conv_transpose"]
 
-_CONVOLUTIONS: dict[str, tuple[Callable[..., Tensor], ...]] = {
-    "conv": (torch.conv1d, torch.conv2d, torch.conv3d),
-    "conv_transpose": (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d),
-}
-
-
-class Norm(Protocol):
-    """What folding needs of a batch norm."""
+@dataclass
+class FunctionalNorm:
+    """A call of `F.batch_norm` in the user's own code, with what folding needs of a batch norm module."""
 
     weight: Tensor | None
     bias: Tensor | None
     running_mean: Tensor
     running_var: Tensor
-    eps: float
     training: bool
+    momentum: float
+    eps: float
 
-    def __call__(self, x: Tensor) -> Tensor: ...
+    def __call__(self, x: Tensor) -> Tensor:
+        tensors = self.running_mean, self.running_var, self.weight, self.bias
+        return nn.functional.batch_norm(x, *tensors, self.training, self.momentum, self.eps)
 
 
 class Layer(nn.Module):
     """It holds no tensors: they are arguments, so they keep the names and the ties of the user's model."""
 
-    def __init__(self, name: str, kind: Kind, options: dict[str, Any]) -> None:
+    def __init__(self, name: str, kind: str, options: dict[str, Any]) -> None:
         super().__init__()
-        self.name, self.kind, self.options = name, kind, options
-        self.frozen = False
-
-    def freeze_statistics(self, frozen: bool) -> None:
-        self.frozen = frozen
+        self.name, self.kind = name, kind
+        self.options: dict[str, Any] = {
+            key: tuple(value) if isinstance(value, list) else value for key, value in options.items()
+        }
+        self.frozen = False  # while set, the batch norm's statistics are used and kept, even in train mode
 
     def forward(
         self,
@@ -49,7 +46,7 @@ class Layer(nn.Module):
         weight: Tensor,
         bias: Tensor | None,
         quantizer: FakeQuantizeImplBase,
-        norm: Norm | None = None,
+        norm: FunctionalNorm | None = None,
         input_quantizer: FakeQuantizeImplBase | None = None,
     ) -> Tensor:
         """Given the quantizer that `x` has been through, it rounds the bias as the integer model will."""
@@ -62,11 +59,13 @@ class Layer(nn.Module):
         return self.compute(x, weight, bias)
 
     def compute(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if self.kind == "linear":
-            return nn.functional.linear(x, weight, bias)
-        return _CONVOLUTIONS[self.kind][weight.dim() - 3](x, weight, bias, **self.options)
+        name = "linear" if self.kind == "linear" else f"{self.kind}{weight.dim() - 2}d"
+        y: Tensor = getattr(nn.functional, name)(x, weight, bias, **self.options)
+        return y
 
-    def fold(self, weight: Tensor, bias: Tensor | None, norm: Norm | None) -> tuple[Tensor, Tensor | None]:
+    def fold(
+        self, weight: Tensor, bias: Tensor | None, norm: FunctionalNorm | None
+    ) -> tuple[Tensor, Tensor | None]:
         """The weight and bias of the one layer that equals this one and `norm` in eval mode."""
         if norm is None:
             return weight, bias
@@ -76,7 +75,9 @@ class Layer(nn.Module):
             shift = shift + norm.bias
         return (weight * self._along_outputs(gain, weight)).to(weight.dtype), shift.to(weight.dtype)
 
-    def _quantize_as_folded(self, weight: Tensor, quantizer: FakeQuantizeImplBase, norm: Norm) -> Tensor:
+    def _quantize_as_folded(
+        self, weight: Tensor, quantizer: FakeQuantizeImplBase, norm: FunctionalNorm
+    ) -> Tensor:
         """The weight with the rounding error of its folded form, for a batch norm that still runs after it.
 
         Unfolding the weight, not the layer's output, costs no pass over the activations and saves none of
@@ -104,6 +105,6 @@ class Layer(nn.Module):
         return ", ".join([self.kind, *(f"{name}={value}" for name, value in self.options.items())])
 
 
-def _gain(norm: Norm) -> Tensor:
+def _gain(norm: FunctionalNorm) -> Tensor:
     deviation = torch.sqrt(norm.running_var + norm.eps)
     return deviation.reciprocal() if norm.weight is None else norm.weight / deviation

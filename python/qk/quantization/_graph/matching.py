@@ -2,40 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
-from torch import fx, nn
+from torch import fx
 
+from qk._capture import CapturedModel
+from qk._capture.aten import LAYERS, arguments_of, is_in_place, name_of, readers_of
+from qk._capture.modes import Modes
 from qk.quantization._graph.annotation import annotate_output, annotation
-from qk.quantization._graph.modes import Modes
-from qk.quantization._graph.ops import WEIGHTED, arguments_of, is_in_place, kept_inputs, name_of, readers_of
-from qk.quantization._graph.patterns import AnnotationPatternRegistry, BaseAnnotationPattern
-from qk.quantization.config import ModuleQuantizerConfig
-
-Configs = Mapping[str, ModuleQuantizerConfig | None]
+from qk.quantization._graph.sharing import kept_inputs
+from qk.quantization.config._resolve import ModuleConfigs
+from qk.quantization.patterns import AnnotationPatternRegistry, BaseAnnotationPattern
 
 
-def annotate(modes: Modes, configs: Configs, tree: nn.Module) -> None:
+def annotate(captured: CapturedModel, configs: ModuleConfigs) -> None:
     """The longest match comes first; of two as long, that of the pattern registered last."""
-    graph = modes.captures[0].graph
-    for node in graph.nodes:
+    for node in captured.graph.nodes:
         if name_of(node) == "batch_norm":
-            node.meta["why_unfoldable"] = _why_unfoldable(node, modes)
-    model = fx.GraphModule(tree, graph)
+            node.meta["why_unfoldable"] = _why_unfoldable(node, captured.modes)
+    model = captured.graph_module()
     matches = [
         (match, patterns.get_annotator_func())
         for key, patterns in reversed(AnnotationPatternRegistry.REGISTRY.items())
         for match in _matches_of(key, patterns, model)
     ]
-    keeping_range = frozenset(node for node in graph.nodes if kept_inputs(node))
+    keeping_range = frozenset(filter(kept_inputs, captured.graph.nodes))
     for match, annotator in sorted(matches, key=lambda found: -len(found[0])):
-        config = configs[match[0].meta["module"]]
-        if config is None or not all(_may_follow(node, configs) for node in match[1:]):
+        # A match has the config of its first op, but takes in no module that was set to None by name or type.
+        first, *rest = (node.meta["module"] for node in match)
+        config, last = configs[first], match[-1]
+        if config is None or any(configs[module] is None and configs.has_own(module) for module in rest):
             continue
-        was_free = not annotation(match[-1]).match
+        was_free = not annotation(last).match
         annotator(match, config, keeping_range)
-        if was_free and annotation(match[-1]).match:
-            _honour_own_config(match[-1], config, configs)
+        # A config given to the activation or batch norm that ends a match is about the match's output.
+        own = configs[last.meta["module"]]
+        if was_free and annotation(last).match and own is not config and configs.has_own(last.meta["module"]):
+            annotation(last).output = None
+            annotate_output(last, own)
 
 
 def _matches_of(
@@ -48,29 +52,10 @@ def _matches_of(
             yield list(match)
 
 
-def _is_singled_out(node: fx.Node, configs: Configs) -> bool:
-    """Whether a selector names the node's own module, and not just something around it."""
-    module = node.meta["module"]
-    return configs[module] is not configs[module.rpartition(".")[0]]
-
-
-def _may_follow(node: fx.Node, configs: Configs) -> bool:
-    """A match has the config of its first op, but takes in no module that was set to None by name or type."""
-    return configs[node.meta["module"]] is not None or not _is_singled_out(node, configs)
-
-
-def _honour_own_config(last: fx.Node, config: ModuleQuantizerConfig, configs: Configs) -> None:
-    """A config given to the activation or batch norm that ends a match is about the match's output."""
-    own = configs[last.meta["module"]]
-    if own is not config and _is_singled_out(last, configs):
-        annotation(last).output = None
-        annotate_output(last, own)
-
-
 def _why_unfoldable(norm: fx.Node, modes: Modes) -> str | None:
     arguments = arguments_of(norm)
     layer = arguments["input"]
-    if name_of(layer) not in WEIGHTED:
+    if name_of(layer) not in LAYERS:
         return "no convolution or linear layer is right before it"
     if arguments["running_mean"] is None or arguments["training"]:
         return "it uses each batch's statistics even in eval mode"

@@ -1,108 +1,162 @@
-"""Graph mode from end to end: capture, match, settle the grids, and build the module."""
+"""Graph mode from end to end: capture, match, share, and build the quantizers, the layers and the module."""
 
 from __future__ import annotations
 
-import warnings
+import re
+from collections import defaultdict
+from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import fx, nn
 
-from qk.quantization._graph.capture import capture, fixed_batch
-from qk.quantization._graph.grids import Grids
+from qk._capture import CapturedModel, aten
+from qk._capture.module import attach
+from qk._capture.tree import is_torch_leaf
+from qk._paths import Names, joined
+from qk.quantization._graph.annotation import Request, annotation
+from qk.quantization._graph.layer import Layer
 from qk.quantization._graph.matching import annotate
-from qk.quantization._graph.modes import Modes, compare_modes
-from qk.quantization._graph.module import (
-    ANCHOR,
-    GraphModel,
-    PreparedGraph,
-    PreparedSequence,
-    Scope,
-    Variants,
-    attach,
-)
-from qk.quantization._graph.overrides import overrides_train, pins_of
-from qk.quantization._graph.plain import Constants, main_device
-from qk.quantization._graph.plan import Plan
-from qk.quantization._graph.program import Program
-from qk.quantization._graph.report import left_float, unmatched_products
-from qk.quantization._graph.rewrite import inference_graph, running_graph
-from qk.quantization._graph.tree import is_plain_norm, is_torch_leaf, mirror
-from qk.quantization._names import first_few
-from qk.quantization._placement import Placement
+from qk.quantization._graph.report import explain_float
+from qk.quantization._graph.rewrite import PlannedLayer, rewrite
+from qk.quantization._graph.sharing import PlannedQuantizer, Sharing
+from qk.quantization._op_schemas import OP_SCHEMAS, OTHER, Axes
+from qk.quantization._placement import Placement, Site
+from qk.quantization._running import copy_of, run_example
 from qk.quantization.config import QuantizerConfig
-from qk.quantization.config._resolve import resolve
 
 
 def place(
-    model: nn.Module, config: QuantizerConfig, inputs: tuple[Any, ...], dynamic_shapes: Any
+    model: nn.Module, config: QuantizerConfig, example: tuple[Any, ...], dynamic_shapes: Any
 ) -> Placement:
-    """A new module that shares the model's parameters and buffers. The model is left as it was."""
-    configs = resolve(config, model)
-    constants = Constants(main_device(model, inputs))
-    captures = capture(model, inputs, dynamic_shapes, constants)
-    if dynamic_shapes is None and (size := fixed_batch(captures)) is not None:
-        _warn(f"the model's code fixes its first input's first size, so the prepared model takes only {size}")
-    if any(each.checkpoints for each in captures):
-        _warn(
-            "graph mode drops checkpoint() and saved-tensor hooks inside the forward, so training will take "
-            "more memory. execution_mode='eager' keeps them"
+    """Its module is new, and shares the model's parameters and buffers. It has observed the example."""
+    placement = Placement(model, config)
+    captured = CapturedModel(model, copy_of(example), dynamic_shapes)
+    placement.warnings += captured.warnings
+    annotate(captured, placement.configs)
+    planner = _GraphPlanner(placement, captured)
+    explain_float(placement, captured.modes, planner.layers, planner.label)
+
+    placement.model = prepared = captured.build(partial(rewrite, planner.quantizers, planner.layers))
+    for module, path in planner.paths.items():
+        attach(prepared, path, module.to(captured.device).train(model.training))
+    used = {node.target for node in prepared.training_graph().nodes}
+    if idle := [site.name for site in placement.sites if planner.paths[site.quantizer] not in used]:
+        placement.warnings.append(
+            f"{', '.join(idle)} run only in eval mode: set their ranges in calibration_mode()"
         )
-    custom = [
-        name for name, module in model.named_modules() if not (is_torch_leaf(module) or is_plain_norm(module))
-    ]
-    modes = compare_modes(captures, custom)
-
-    deployed = captures[0]
-    unquantized = GraphModel(deployed.convention, deployed.graph)
-    _furnish(unquantized, model, constants)
-    annotate(modes, configs, unquantized)
-    if products := unmatched_products(deployed.graph, configs):
-        _warn(
-            f"these weights stay float, since no pattern has their matrix product: {first_few(products)}. "
-            "Register one, or use execution_mode='eager'"
-        )
-    grids = Grids(deployed.graph, configs, config.global_config)
-    plan = Plan(deployed.graph, grids, model, constants.device, config.quantize_bias)
-
-    variants = _variants(plan, modes)
-    if idle := _idle_in_training(plan, variants):
-        _warn(f"{', '.join(idle)} run only in eval mode: set their ranges in calibration_mode()")
-    kind = PreparedSequence if isinstance(model, nn.Sequential) else PreparedGraph
-    prepared = kind(deployed.convention, inference_graph(plan, modes), variants)
-    _furnish(prepared, model, constants)
-    _pin_modes(prepared, model)
-    for path, module in plan.modules.items():
-        attach(prepared, path, module.train(model.training))
-    return Placement(prepared, list(plan.sites.values()), plan.norms, left_float(plan, modes, configs))
+    run_example(prepared, example)
+    return placement
 
 
-def _furnish(root: GraphModel, model: nn.Module, constants: Constants) -> None:
-    mirror(model, root)
-    root.register_buffer(ANCHOR, root.get_buffer(ANCHOR).to(constants.device), persistent=False)
-    for name, tensor in constants.tensors.items():
-        root.register_buffer(name, tensor, persistent=False)
+class _GraphPlanner:
+    """Builds the quantizers and layers that the annotations call for, and names them."""
+
+    def __init__(self, placement: Placement, captured: CapturedModel) -> None:
+        self.paths: dict[nn.Module, str] = {}  # in the prepared model
+        self.quantizers: dict[PlannedQuantizer, str] = {}
+        self.layers: dict[fx.Node, PlannedLayer] = {}
+        self._placement, self._captured = placement, captured
+        self._sharing = Sharing(captured.graph, placement.configs)
+        self._sites: dict[PlannedQuantizer, Site] = {}
+        self._labels: dict[fx.Node, str] = {}
+        self._label_names, self._path_names = Names(), Names()
+
+        by_value = defaultdict(list)
+        for planned in self._sharing.all:
+            for point in planned.points:
+                by_value[point.value].append(planned)
+        for node in captured.graph.nodes:
+            if (request := annotation(node).weight) is not None:
+                self._add_layer(node, request)
+            for planned in by_value[node]:
+                if planned not in self._sites:
+                    self._add_quantizer(planned)
+
+    def label(self, node: fx.Node) -> str:
+        """The module's name for one of torch's layers, and else that and the op's: "fc", or "block.add"."""
+        if node not in self._labels:
+            name, op = node.meta["module"], aten.name_of(node)
+            module = self._captured.model.get_submodule(name)
+            has_weight = "weight" in (*module._parameters, *getattr(module, "parametrizations", ()))
+            is_layer = is_torch_leaf(module) or (op in aten.LAYERS and has_weight)
+            self._labels[node] = self._label_names.claim(name if is_layer else joined(name, op or node.name))
+        return self._labels[node]
+
+    def _path(self, scope: str, name: str, module: nn.Module) -> str:
+        if module not in self.paths:
+            # The prefix keeps a name such as "train" or "0" clear of nn.Module's own and of Python's rules.
+            self.paths[module] = self._path_names.claim(f"{scope}.at_" + re.sub(r"\W", "_", name))
+        return self.paths[module]
+
+    def _site(self, name: str, request: Request, owners: list[fx.Node], axes: Axes, **options: Any) -> Site:
+        modules, schedule = (node.meta["module"] for node in owners), request.config.qat_schedule
+        site = self._placement.add(name, request.spec, schedule, modules, axes, **options)
+        self._path("_qk_quantizers", site.name, site.quantizer)
+        return site
+
+    def _add_quantizer(self, planned: PlannedQuantizer) -> None:
+        first, value = planned.named_after, planned.points[0].value
+        if first.is_weight:  # a parameter of an op that is not a layer
+            op, rank = OP_SCHEMAS.get(aten.name_of(first.node), OTHER), len(value.meta["shape"])
+            is_right_factor = op.kind == "matmul" and aten.operands_of(first.node)[-1] is value
+            name, axes = str(value.target), (op if is_right_factor else OTHER).weight_axes(1, rank)
+        else:
+            name = joined(self.label(_nodes_served(first)[0]), first.role)
+            axes = _activation_axes(planned.request.node)
+        owners = [node for request in planned.served for node in _nodes_served(request)]
+        spec, fixed = planned.settled()
+        site = self._site(name, planned.request._replace(spec=spec), owners, axes, fixed=fixed)
+        self._sites[planned], self.quantizers[planned] = site, self.paths[site.quantizer]
+
+    def _add_layer(self, node: fx.Node, request: Request) -> None:
+        op, options, name = OP_SCHEMAS[aten.name_of(node)], aten.arguments_of(node), self.label(node)
+        x, weight, bias = (options.pop(keyword) for _, keyword in op.operands)
+        layer, norm, shape = Layer(name, op.kind, options), _norm_to_fold(node), weight.meta["shape"]
+        if norm is not None:
+            self.label(norm)  # so that an unfolded call of it is numbered as the second
+            self._placement.folded.append((layer, request.config.qat_schedule))
+
+        # A module that is called twice, or a tied weight, has one quantizer, unless it is folded differently.
+        axes, owners = op.weight_axes(1, len(shape)), [node] if norm is None else [node, norm]
+        tie = weight.name, norm and tuple(each.name for each in norm.all_input_nodes[1:]), axes
+        site = self._site(joined(name, "weight"), request, owners, axes, tie=tie)
+
+        planned, input_path = self._sharing.read_by(node, x), None
+        if self._placement.quantize_bias and (norm is not None or bias is not None):
+            steps = self._sites[planned].quantizer if planned else None, site.quantizer
+            channels = shape[1] * options["groups"] if op.kind == "conv_transpose" else shape[0]
+            if (
+                self._placement.may_round_bias(joined(name, "bias"), *steps, shape, axes, channels)
+                and planned
+            ):
+                input_path = self.quantizers[planned]
+        path = self._path("_qk_layers", name, layer)
+        self.layers[node] = PlannedLayer(path, self.paths[site.quantizer], norm, input_path)
 
 
-def _pin_modes(prepared: PreparedGraph, model: nn.Module) -> None:
-    for name, module in model.named_modules():
-        if overrides_train(module) and isinstance(scope := prepared.get_submodule(name), Scope):
-            scope._qk_pins = {mode: pins_of(module, mode) for mode in (False, True)}
+def _nodes_served(request: Request) -> list[fx.Node]:
+    return (request.role == "output" and annotation(request.node).match) or [request.node]
 
 
-def _variants(plan: Plan, modes: Modes) -> Variants:
-    programs = {}
-    for index, each in enumerate(modes.captures):
-        flags = tuple(each.flags[name] for name in modes.watched)
-        if flags not in programs:
-            programs[flags] = list(flags), each.convention, Program(running_graph(plan, modes, index))
-    return Variants(modes.watched, list(programs.values()))
+def _norm_to_fold(layer: fx.Node) -> fx.Node | None:
+    """The batch norm after it in its match, if no quantizer comes between them."""
+    for norm in aten.readers_of(layer):
+        foldable = aten.name_of(norm) == "batch_norm" and not norm.meta["why_unfoldable"]
+        if (
+            foldable
+            and norm in annotation(layer).match
+            and not (annotation(layer).output or annotation(norm).inputs)
+        ):
+            return norm
+    return None
 
 
-def _idle_in_training(plan: Plan, variants: Variants) -> list[str]:
-    *_, program = variants.programs[:2][-1]  # train mode's comes second, if it is not eval mode's too
-    used = {node.target for node in program.graph().nodes}
-    return [site.name for path, site in plan.sites.items() if path not in used]
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=5)
+def _activation_axes(node: fx.Node) -> Axes:
+    """Those of the layer, or of the last one before an element-wise op."""
+    while aten.name_of(node) not in aten.LAYERS:
+        shape = node.meta.get("shape")
+        if not (alike := [x for x in node.all_input_nodes if aten.is_float(x) and x.meta["shape"] == shape]):
+            return Axes()
+        node = max(alike)  # the latest
+    weight = aten.arguments_of(node)["weight"]
+    return OP_SCHEMAS[aten.name_of(node)].activation_axes(len(weight.meta["shape"]))

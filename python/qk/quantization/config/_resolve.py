@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import inspect
 import re
-import traceback
-import warnings
 from collections.abc import Iterable, Iterator
-from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from qk.quantization._names import suggestion
+from qk._text import suggestion
+from qk.quantization.config._schedule import QATSchedule
 from qk.quantization.config.quantization_config import ModuleQuantizerConfig, QuantizerConfig, type_name
-from qk.quantization.spec import QuantizationSpec
 
 _LAST_INDEX = {"op_input_spec": 2, "op_output_spec": 0}
 
@@ -26,76 +22,53 @@ class _Override(NamedTuple):
     matches: list[nn.Module]
 
 
-def resolve(config: QuantizerConfig, model: nn.Module) -> dict[str, ModuleQuantizerConfig | None]:
+class ModuleConfigs(dict[str, ModuleQuantizerConfig | None]):
     """The config for each module, by every name that it has; the model's own is "". None means float.
 
-    A selector that matches nothing is a ValueError. An override that drops the global schedule warns, so
-    call this once for each `prepare()`.
+    A selector that matches nothing is a ValueError.
     """
-    config = config._checked()
-    modules = dict(model.named_modules(remove_duplicate=False))
-    overrides = _overrides(config, modules)
-    configs = [config.global_config, *(override.config for override in overrides)]
-    _check_parameter_names(configs, model)
-    _warn_of_absent_indices(configs)
 
-    winners = _winners(overrides)
-    in_force = {override.label for override in winners.values()}
-    for override in overrides:
-        if override.label not in in_force:
-            winner = winners[id(override.matches[0])].label
-            _warn(
-                f"{override.label} has no effect: {winner} beats it. The last match wins, names before types"
-            )
-        elif _drops_schedule(override.config, config.global_config):
-            _warn(
-                f"{override.label} has no qat_schedule, and an override does not inherit the global one: its "
-                "modules will observe and fake-quantize from the first step. Give it a schedule of its own"
-            )
-    return {
-        name: winners[id(module)].config if id(module) in winners else config.global_config
-        for name, module in modules.items()
-    }
+    def __init__(self, config: QuantizerConfig, model: nn.Module) -> None:
+        config = config._checked()
+        modules = dict(model.named_modules(remove_duplicate=False))
+        overrides = [*_by_type(config, modules.values()), *_by_name(config, modules)]  # the weakest first
+        configs = list(filter(None, [config.global_config, *(override.config for override in overrides)]))
+        _check_parameter_names(configs, model)
 
+        winners = {
+            covered: each for each in overrides for match in each.matches for covered in match.modules()
+        }
+        super().__init__(dict.fromkeys(modules, config.global_config))
+        self.update({name: winners[m].config for name, m in modules.items() if m in winners})
+        self.global_config = config.global_config
+        self._labels = {name: winners[m].label for name, m in modules.items() if m in winners}
+        self.warnings, in_force = list(_absent_indices(configs)), set(self._labels.values())
+        scheduled = config.global_config is not None and config.global_config.qat_schedule is not None
+        for label, own, matches in overrides:
+            if label not in in_force:
+                self.warnings.append(
+                    f"{label} has no effect: {winners[matches[0]].label} beats it. The last match wins, "
+                    "names before types"
+                )
+            elif scheduled and own is not None and own.qat_schedule is None and own._has_specs():
+                self.warnings.append(
+                    f"{label} has no qat_schedule, and an override does not inherit the global one: its "
+                    "modules will observe and fake-quantize from the first step. Give it one of its own"
+                )
 
-def idle_overrides(config: QuantizerConfig, model: nn.Module, quantized: Iterable[str]) -> list[str]:
-    """Those that have specs and are in force, but on none of the modules that are named in `quantized`."""
-    modules = dict(model.named_modules(remove_duplicate=False))
-    winners = _winners(_overrides(config._checked(), modules))
-    served = {winner.label for name in quantized if (winner := winners.get(id(modules[name])))}
-    return sorted({winner.label for winner in winners.values() if _has_specs(winner.config)} - served)
+    def has_own(self, module: str) -> bool:
+        """Whether a selector names this module, and not just something around it."""
+        return self[module] is not self[module.rpartition(".")[0]]
 
+    def schedule_of(self, module: str) -> QATSchedule | None:
+        return None if (config := self[module]) is None else config.qat_schedule
 
-def input_spec(config: ModuleQuantizerConfig | None, index: int) -> QuantizationSpec | None:
-    return None if config is None else _entry(config.op_input_spec, index)
-
-
-def output_spec(config: ModuleQuantizerConfig | None, index: int = 0) -> QuantizationSpec | None:
-    return None if config is None else _entry(config.op_output_spec, index)
-
-
-def state_spec(config: ModuleQuantizerConfig | None, name: str) -> QuantizationSpec | None:
-    """`name` is a parameter's or buffer's name within its own module, such as "weight"."""
-    return None if config is None else _entry(config.op_state_spec, name)
-
-
-def _entry(specs: dict[Any, QuantizationSpec | None], key: int | str) -> QuantizationSpec | None:
-    return specs.get(key, specs.get("*"))
-
-
-def _overrides(config: QuantizerConfig, modules: dict[str, nn.Module]) -> list[_Override]:
-    """The weakest first."""
-    return [*_by_type(config, modules.values()), *_by_name(config, modules)]
-
-
-def _winners(overrides: list[_Override]) -> dict[int, _Override]:
-    """By the id of each module that any of them covers."""
-    return {
-        id(covered): override
-        for override in overrides
-        for match in override.matches
-        for covered in match.modules()
-    }
+    def idle_overrides(self, quantized: Iterable[str]) -> list[str]:
+        """Those that have specs and are in force, but on none of these modules."""
+        with_specs = {
+            label for name, label in self._labels.items() if (own := self[name]) and own._has_specs()
+        }
+        return sorted(with_specs - {self._labels.get(name) for name in quantized})
 
 
 def _by_type(config: QuantizerConfig, modules: Iterable[nn.Module]) -> Iterator[_Override]:
@@ -131,39 +104,21 @@ def _by_name(config: QuantizerConfig, modules: dict[str, nn.Module]) -> Iterator
         yield _Override(f"module_name_configs[{pattern!r}]", override, matches)
 
 
-def _check_parameter_names(configs: list[ModuleQuantizerConfig | None], model: nn.Module) -> None:
+def _check_parameter_names(configs: list[ModuleQuantizerConfig], model: nn.Module) -> None:
     known = {"weight"}  # the default names it, whatever the model
     for module in model.modules():
         # A TorchScript module's tables have keys(), but cannot be iterated.
         known.update(module._parameters.keys(), module._buffers.keys())
         known.update(getattr(module, "parametrizations", ()))
-    for config in filter(None, configs):
+    for config in configs:
         for name in config.op_state_spec:
             if name != "*" and name not in known:
                 hint = suggestion(name.rpartition(".")[2], sorted(known))
                 raise ValueError(f"op_state_spec: no module has a parameter or buffer called {name!r}{hint}")
 
 
-def _warn_of_absent_indices(configs: list[ModuleQuantizerConfig | None]) -> None:
+def _absent_indices(configs: list[ModuleQuantizerConfig]) -> Iterator[str]:
     for field, last in _LAST_INDEX.items():
-        keys = {key for config in filter(None, configs) for key in getattr(config, field)}
+        keys = {key for config in configs for key in getattr(config, field)}
         if absent := sorted(key for key in keys - {"*"} if key > last):
-            _warn(f"{field} has an entry for {absent[0]}, but no built-in op has an index above {last}")
-
-
-def _drops_schedule(override: ModuleQuantizerConfig | None, beaten: ModuleQuantizerConfig | None) -> bool:
-    if override is None or beaten is None or beaten.qat_schedule is None or override.qat_schedule is not None:
-        return False
-    return _has_specs(override)
-
-
-def _has_specs(config: ModuleQuantizerConfig | None) -> bool:
-    specs = () if config is None else (config.op_input_spec, config.op_output_spec, config.op_state_spec)
-    return any(spec is not None for by_key in specs for spec in by_key.values())
-
-
-def _warn(message: str) -> None:
-    """At the line outside qk that called `prepare()`."""
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    inside = takewhile(lambda frame: frame.f_globals.get("__name__", "").startswith("qk."), frames)
-    warnings.warn(message, stacklevel=1 + sum(1 for _ in inside))
+            yield f"{field} has an entry for {absent[0]}, but no built-in op has an index above {last}"

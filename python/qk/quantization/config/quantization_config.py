@@ -10,8 +10,7 @@ from typing import IO, Any, ClassVar
 from pydantic import Field, field_validator, model_validator
 from torch import nn
 
-from qk.quantization._names import Choice
-from qk.quantization._settings import Settings, key_error
+from qk.quantization._settings import Choice, Settings, key_error
 from qk.quantization.config import _yaml
 from qk.quantization.config._schedule import QATSchedule
 from qk.quantization.spec import (
@@ -92,6 +91,10 @@ class ModuleQuantizerConfig(Settings):
     def _read_named(cls, specs: Any) -> Any:
         return _read_specs(specs, str, example="weight")
 
+    def _has_specs(self, weights: bool = True) -> bool:
+        activations = [*self.op_input_spec.values(), *self.op_output_spec.values()]
+        return any(activations) or (weights and any(self.op_state_spec.values()))
+
     def _to_dict(self) -> dict[str, Any]:
         fields = {name: _each_to_dict(value) for name, value in self if name != "qat_schedule"}
         if self.qat_schedule is not None:
@@ -142,6 +145,8 @@ class QuantizerConfig(Settings):
     execution_mode: ExecutionMode = ExecutionMode.GRAPH
     quantize_bias: bool = False
 
+    _read_mode = field_validator("execution_mode", mode="before")(lambda mode: ExecutionMode(mode))
+
     @field_validator("module_type_configs", mode="before")
     @classmethod
     def _read_types(cls, configs: Any) -> Any:
@@ -151,11 +156,6 @@ class QuantizerConfig(Settings):
     @classmethod
     def _read_names(cls, configs: Any) -> Any:
         return {} if configs is None else _read_keys(configs, _pattern)
-
-    @field_validator("execution_mode", mode="before")
-    @classmethod
-    def _read_execution_mode(cls, mode: Any) -> ExecutionMode:
-        return ExecutionMode(mode)
 
     def set_execution_mode(self, mode: str) -> QuantizerConfig:
         """Like the other setters, it changes this config and returns it."""

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeVar
 
-from qk.quantization._names import look_up
+from qk._text import look_up
 
 _Class = TypeVar("_Class", bound=type)
 
@@ -15,6 +15,15 @@ class Registry:
     """A class that defines `REGISTRY` keeps a table of its subclasses there, for specs to name."""
 
     REGISTRY: ClassVar[dict[str, Any]]
+    _BASE: ClassVar[type | None] = None  # of the plug-ins, if it is not this class
+    # Methods that a plug-in may define by mistake, and the right ones.
+    _NOT_CALLED: ClassVar[Mapping[str, str]] = {}
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for wrong, right in cls._NOT_CALLED.items():
+            if wrong in vars(cls) and not replaces(cls, right):
+                raise TypeError(f"{cls.__name__} defines {wrong}, which qk never calls; define {right}")
 
     @classmethod
     def register(cls, key: str) -> Callable[[_Class], _Class]:
@@ -46,38 +55,12 @@ class Registry:
         return list(cls.REGISTRY)
 
     @classmethod
-    def _resolve(cls, plugin: object) -> Any:
-        """The class for a key or a class."""
-        if isinstance(plugin, str):
-            return cls.get_class(plugin)
-        cls._check_subclass(plugin)
+    def _check_subclass(cls, plugin: Any) -> Any:
+        if not (isinstance(plugin, type) and issubclass(plugin, cls._BASE or cls)):
+            raise ValueError(f"expected a subclass of {(cls._BASE or cls).__name__}, not {plugin!r}")
         return plugin
 
-    @classmethod
-    def _key_of(cls, plugin: type) -> str | None:
-        return next((key for key, registered in cls.REGISTRY.items() if registered is plugin), None)
 
-    @classmethod
-    def _check_subclass(cls, plugin: object) -> None:
-        if not (isinstance(plugin, type) and issubclass(plugin, cls)):
-            raise ValueError(f"expected a subclass of {cls.__name__}, not {plugin!r}")
-
-
-class Stage(Registry):
-    """One of the three replaceable parts of a quantizer."""
-
-    _NOT_CALLED: ClassVar[
-        Mapping[str, str]
-    ]  # methods that a plug-in may define by mistake, and the right ones
-    _unclaimed: set[str]  # keyword arguments that no constructor took
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        for wrong, right in cls._NOT_CALLED.items():
-            if wrong in vars(cls) and not replaces(cls, right):
-                raise TypeError(f"{cls.__name__} defines {wrong}, which qk never calls; define {right}")
-
-
-def replaces(stage: type[Stage], method: str) -> bool:
+def replaces(stage: type, method: str) -> bool:
     """Whether any class outside qk defines the method, so that a kernel cannot stand in for it."""
     return any(method in vars(base) and not base.__module__.startswith("qk.") for base in stage.mro())

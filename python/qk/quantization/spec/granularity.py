@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from pydantic import TypeAdapter, field_validator, model_serializer, model_validator
 
-from qk.quantization._names import look_up
+from qk._text import look_up
 from qk.quantization._settings import Integer, Value, key_error
 
 
@@ -17,31 +17,39 @@ class Layout(NamedTuple):
     axis: int | None = None
     block_size: tuple[int, ...] | None = None
 
+    def suits_outputs_first(self) -> bool:
+        """Whether these are the usual groups of a weight that is stored as (out, in)."""
+        blocks = self.block_size
+        return self.axis == 0 or (blocks is not None and blocks[0] == 1 and blocks[1] != 1)
+
 
 class QuantizationGranularity(Value):
     """The base of the four granularities."""
 
     _TYPE: ClassVar[str]
-    _IN_BLOCKS: ClassVar[bool] = False
     _UNSUPPORTED: ClassVar = {"axis": None}
 
     def _placed(self, channel_axis: int | None, reduction_axis: int | None) -> QuantizationGranularity:
         """With an omitted axis filled in from the op's."""
         return self
 
-    def _misfit(self, rank: int) -> str | None:
-        """Why a tensor with this many dimensions cannot be split so, if it cannot."""
-        return None
-
     def _layout(self, rank: int, is_weight: bool) -> Layout:
+        """It is a ValueError if a tensor with this many dimensions cannot be split so."""
         return Layout()
+
+    def _outline(self) -> Layout:
+        """The kind of layout, for when no rank is known."""
+        in_blocks = isinstance(self, PerBlockGranularity | PerTokenGranularity)
+        return Layout(block_size=()) if in_blocks else Layout(getattr(self, "axis", None))
+
+    def _fits(self, rank: int) -> bool:
+        try:
+            return bool(self._placed(0, 0)._layout(rank, True))
+        except ValueError:
+            return False
 
     def _splits_batch(self) -> bool:
         """Whether an activation's groups belong to one batch, and mean nothing for the next."""
-        return False
-
-    def _presumes_outputs_first(self) -> bool:
-        """Whether it spells out the usual groups of a weight that is stored as (out, in)."""
         return False
 
     @model_serializer
@@ -71,14 +79,8 @@ class PerChannelGranularity(QuantizationGranularity):
     def _placed(self, channel_axis: int | None, reduction_axis: int | None) -> QuantizationGranularity:
         return _with_axis(self, channel_axis) if self.axis is None else self
 
-    def _misfit(self, rank: int) -> str | None:
-        return _axis_misfit(self.axis, rank)
-
     def _layout(self, rank: int, is_weight: bool) -> Layout:
-        return Layout(axis=(self.axis or 0) % rank)
-
-    def _presumes_outputs_first(self) -> bool:
-        return self.axis == 0
+        return Layout(axis=_axis_within(self.axis, rank))
 
 
 class PerBlockGranularity(QuantizationGranularity):
@@ -92,7 +94,6 @@ class PerBlockGranularity(QuantizationGranularity):
     """
 
     _TYPE = "per_block"
-    _IN_BLOCKS = True
     _UNSUPPORTED: ClassVar = {}
 
     axis: Integer | None = None
@@ -119,33 +120,23 @@ class PerBlockGranularity(QuantizationGranularity):
         omitted = self.axis is None and isinstance(self.block_size, int)
         return _with_axis(self, reduction_axis) if omitted else self
 
-    def _misfit(self, rank: int) -> str | None:
-        if isinstance(self.block_size, int):
-            return _axis_misfit(self.axis, rank)
-        fits = len(self.block_size) == rank
-        return None if fits else f"block_size is {self.block_size}, but the tensor has {rank} dimensions"
-
     def _layout(self, rank: int, is_weight: bool) -> Layout:
-        if isinstance(self.block_size, tuple):
-            return Layout(block_size=self.block_size)
-        sizes = [-1 if is_weight and dim >= 2 else 1 for dim in range(rank)]
-        sizes[self.axis or 0] = self.block_size
-        return Layout(block_size=tuple(sizes))
+        if isinstance(self.block_size, int):
+            sizes = [-1 if is_weight and dim >= 2 else 1 for dim in range(rank)]
+            sizes[_axis_within(self.axis, rank)] = self.block_size
+            return Layout(block_size=tuple(sizes))
+        if len(self.block_size) != rank:
+            raise ValueError(f"block_size is {self.block_size}, but the tensor has {rank} dimensions")
+        return Layout(block_size=self.block_size)
 
     def _splits_batch(self) -> bool:
         return isinstance(self.block_size, int) or self.block_size[0] != -1
-
-    def _presumes_outputs_first(self) -> bool:
-        if isinstance(self.block_size, int):
-            return self.axis in (1, -1)
-        return self.block_size[0] == 1 and self.block_size[1:2] not in ((), (1,))
 
 
 class PerTokenGranularity(QuantizationGranularity):
     """One scale for each vector along the last dimension."""
 
     _TYPE = "per_token"
-    _IN_BLOCKS = True
 
     def _layout(self, rank: int, is_weight: bool) -> Layout:
         return Layout(block_size=(1,) * (rank - 1) + (-1,)) if rank else Layout()
@@ -179,6 +170,7 @@ def _with_axis(granularity: QuantizationGranularity, axis: int | None) -> Quanti
     return granularity.model_copy(update={"axis": axis})
 
 
-def _axis_misfit(axis: int | None, rank: int) -> str | None:
-    fits = axis is not None and -rank <= axis < rank
-    return None if fits else f"axis is {axis}, but the tensor has {rank} dimensions"
+def _axis_within(axis: int | None, rank: int) -> int:
+    if axis is None or not -rank <= axis < rank:
+        raise ValueError(f"axis is {axis}, but the tensor has {rank} dimensions")
+    return axis % rank

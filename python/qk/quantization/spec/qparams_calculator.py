@@ -11,17 +11,19 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from qk._training import Step, qparams_of, unobserved_range
-from qk.quantization.spec._groups import returned_range, updated_range
-from qk.quantization.spec._registry import Stage
-from qk.quantization.spec.granularity import PerChannelGranularity, QuantizationGranularity
+from qk._formats import ELEMENT_TYPES, Format
+from qk._training import State, Step, qparams_of, unobserved_range
+from qk._training.step import observe_range
+from qk.quantization.spec._groups import returned_range
+from qk.quantization.spec._registry import Registry
+from qk.quantization.spec.granularity import QuantizationGranularity
 from qk.quantization.spec.qscheme import QuantizationScheme
 from qk.quantization.spec.range_calculator import RangeCalculatorBase
 
 _RUNNING = ("running_min", "running_max")
 
 
-class QParamsCalculatorBase(Stage, nn.Module):
+class QParamsCalculatorBase(Registry, nn.Module):
     """Computes qparams from each tensor that is observed. A plug-in overrides `compute_qparams`.
 
     The arguments are the spec's, and become attributes.
@@ -44,27 +46,16 @@ class QParamsCalculatorBase(Stage, nn.Module):
         **kwargs: Any,
     ) -> None:
         super().__init__()
-        self.dtype, self.qscheme, self.granularity, self.target_dtype = (
-            dtype,
-            qscheme,
-            granularity,
-            target_dtype,
-        )
+        self.dtype, self.target_dtype = dtype, target_dtype
+        self.qscheme, self.granularity = qscheme, granularity
         self.quant_min, self.quant_max, self.float_range = quant_min, quant_max, float_range
         self.range_calculator = range_calculator
         self._unclaimed = set(kwargs)
-        midpoint = (quant_min + quant_max + 1) // 2
-        self._step = Step(
-            quant_min,
-            quant_max,
-            axis=granularity.axis if isinstance(granularity, PerChannelGranularity) else None,
-            block_size=() if granularity._IN_BLOCKS else None,  # the sizes depend on a tensor's rank
-            update=self._UPDATE,
-            symmetric_zero_point=None if qscheme == QuantizationScheme.ASYMMETRIC else midpoint,
-            range_min=float_range[0],
-            range_max=float_range[1],
-            divide=True,
+        midpoint = None if qscheme == QuantizationScheme.ASYMMETRIC else (quant_min + quant_max + 1) // 2
+        format = Format(
+            ELEMENT_TYPES[dtype], quant_min, quant_max, midpoint, *granularity._outline(), divide=True
         )
+        self._step = Step(format, self._UPDATE, range_min=float_range[0], range_max=float_range[1])
 
     def compute_qparams(self, tensor: Tensor, min_val: Tensor, max_val: Tensor) -> tuple[Tensor, Tensor]:
         """The scale and zero point for this range, by the spec's scheme.
@@ -72,7 +63,7 @@ class QParamsCalculatorBase(Stage, nn.Module):
         The range holds 0, has the spec's `float_range` applied, and keeps the tensor's dimensions.
         """
         low, high = torch.broadcast_tensors(min_val, max_val)
-        return qparams_of(low, high, self._step)
+        return qparams_of(low, high, self._step.format)
 
 
 class StatelessQParamsCalculatorBase(QParamsCalculatorBase):
@@ -140,7 +131,9 @@ class DynamicQParamsCalculator(StatelessQParamsCalculatorBase):
 
 class _KernelRunningRange(RunningRangeMixin, QParamsCalculatorBase):
     def update_running_range(self, min_val: Tensor, max_val: Tensor) -> tuple[Tensor, Tensor]:
-        return updated_range((self.running_min, self.running_max), (min_val, max_val), self._step)
+        state = State.around(self.running_min.clone(), self.running_max.clone())
+        observe_range(min_val, max_val, self._step._replace(range_min=None, range_max=None), state)
+        return state.min_val, state.max_val
 
 
 @QParamsCalculatorBase.register("global_minmax")

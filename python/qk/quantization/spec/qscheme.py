@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from qk.quantization._names import Choice
+from qk.quantization._settings import Choice
 
 
 class QuantizationScheme(Choice):

@@ -5,14 +5,17 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
-from qk.quantization.spec._groups import extremes
-from qk.quantization.spec._registry import Stage
+from qk._formats import Format
+from qk._training import State, Step, observe
+from qk.quantization.spec._groups import group_shape
+from qk.quantization.spec._registry import Registry
 from qk.quantization.spec.granularity import QuantizationGranularity
 
 
-class RangeCalculatorBase(Stage, nn.Module, ABC):
+class RangeCalculatorBase(Registry, nn.Module, ABC):
     """Finds a tensor's range. A plug-in overrides `generate_min_max`.
 
     Args:
@@ -33,8 +36,15 @@ class RangeCalculatorBase(Stage, nn.Module, ABC):
 
     @abstractmethod
     def generate_min_max(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
-        """The least and the greatest value to represent, each with one element for each group."""
-        return extremes(tensor, self.granularity._layout(tensor.dim(), self.quantization_target == "weight"))
+        """The least and the greatest value to represent, each with one element for each group.
+
+        Here they are the extremes of the finite values, or (+inf, -inf) for a group that has none.
+        """
+        axis, blocks = self.granularity._layout(tensor.dim(), self.quantization_target == "weight")
+        format = Format.of(torch.int8, axis=axis, block_size=blocks)
+        observe(tensor, Step(format), state := State.unobserved(format.groups(tensor) or (1,), tensor.device))
+        shape = group_shape(format, tensor)
+        return state.min_val.view(shape), state.max_val.view(shape)
 
 
 @RangeCalculatorBase.register("minmax")

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
 import math
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
-from pydantic import SerializeAsAny, field_validator
+from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator
 
-from qk.quantization._names import look_up
+from qk._formats import ELEMENT_DTYPES, ELEMENT_TYPES, ROUNDINGS, Format
+from qk._text import look_up
 from qk.quantization._settings import Value, as_number
 from qk.quantization.spec._registry import Registry
 from qk.quantization.spec.fake_quantize import FakeQuantizeImplBase
@@ -22,18 +24,16 @@ from qk.quantization.spec.qparams_calculator import QParamsCalculatorBase
 from qk.quantization.spec.qscheme import QuantizationScheme
 from qk.quantization.spec.range_calculator import MinMaxRangeCalculator, RangeCalculatorBase
 
-_BITS = {"int2": 2, "uint2": 2, "int4": 4, "uint4": 4, "int8": 8, "uint8": 8, "int16": 16}
-_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in _BITS}
+_DTYPES = {
+    name: ELEMENT_DTYPES[name] for name in ("int2", "uint2", "int4", "uint4", "int8", "uint8", "int16")
+}
 _PLUGINS: dict[str, type[Registry]] = {
     "qparam_calculator_cls": QParamsCalculatorBase,
     "range_calculator_cls": RangeCalculatorBase,
     "fake_quantize_cls": FakeQuantizeImplBase,
 }
 _FLOAT32_MAX = torch.finfo(torch.float32).max
-
-
-def _dtype_name(dtype: object) -> str:
-    return str(dtype).strip().lower().removeprefix("torch.")
+_Rounding = Annotated[str, BeforeValidator(lambda name: look_up("rounding", name, {m: m for m in ROUNDINGS}))]
 
 
 class QuantizationSpec(Value):
@@ -47,8 +47,10 @@ class QuantizationSpec(Value):
             groups change with the batch.
         range_calculator_cls: "minmax" or a plug-in.
         fake_quantize_cls: "default" or a plug-in.
+        rounding: How a value between two steps is rounded: any of the ops' six modes.
+        divide: Divide by the scale, as ONNX does. Otherwise multiply by its reciprocal, as torch does.
 
-    The fields that a subclass adds are passed to the constructors of the last three.
+    The fields that a subclass adds are passed to the constructors of the three classes.
     """
 
     _UNSUPPORTED: ClassVar = {"qformulation": "zp", "scale_dtype": None}
@@ -60,21 +62,16 @@ class QuantizationSpec(Value):
     qparam_calculator_cls: type[QParamsCalculatorBase] | Literal["default"] = "default"
     range_calculator_cls: type[RangeCalculatorBase] = MinMaxRangeCalculator
     fake_quantize_cls: type[FakeQuantizeImplBase] = FakeQuantizeImplBase
+    rounding: _Rounding = Field(default="half_even", kw_only=True)
+    divide: bool = Field(default=True, kw_only=True)
+
+    _read_qscheme = field_validator("qscheme", mode="before")(lambda value: QuantizationScheme(value))
+    _read_granularity = field_validator("granularity", mode="before")(_read_granularity)
 
     @field_validator("dtype", mode="before")
     @classmethod
     def _read_dtype(cls, value: Any) -> torch.dtype:
-        return look_up("dtype", _dtype_name(value), _DTYPES)
-
-    @field_validator("qscheme", mode="before")
-    @classmethod
-    def _read_qscheme(cls, value: Any) -> QuantizationScheme:
-        return QuantizationScheme(value)
-
-    @field_validator("granularity", mode="before")
-    @classmethod
-    def _read_granularity(cls, value: Any) -> QuantizationGranularity:
-        return _read_granularity(value)
+        return look_up("dtype", str(value).strip().lower().removeprefix("torch."), _DTYPES)
 
     @field_validator("float_range", mode="before")
     @classmethod
@@ -94,59 +91,67 @@ class QuantizationSpec(Value):
         base = _PLUGINS[info.field_name]
         if isinstance(value, str) and value.lower() == "default" and "default" not in base.REGISTRY:
             return cls.model_fields[info.field_name].default
-        return base._resolve(value)
+        return base.get_class(value) if isinstance(value, str) else base._check_subclass(value)
 
     @property
     def n_bits(self) -> int:
-        return _BITS[_dtype_name(self.dtype)]
+        return ELEMENT_TYPES[self.dtype].bits
 
     @property
     def target_dtype(self) -> torch.dtype:
         """The dtype of a tensor that holds these integers."""
-        return self.dtype if self.n_bits > 8 else torch.int8 if self._signed else torch.uint8
+        return ELEMENT_TYPES[self.dtype].storage
 
     @property
     def quant_min(self) -> int:
-        if not self._signed:
-            return 0
-        clipped = self.qscheme is QuantizationScheme.SYMMETRIC_WITH_CLIPPING
-        return -self.quant_max if clipped else -self.quant_max - 1
+        lowest = ELEMENT_TYPES[self.dtype].lowest
+        return max(lowest, -self.quant_max) if self.qscheme == "symmetric_with_clipping" else lowest
 
     @property
     def quant_max(self) -> int:
-        return (1 << (self.n_bits - self._signed)) - 1
-
-    @property
-    def _signed(self) -> bool:
-        return _dtype_name(self.dtype).startswith("int")
+        return ELEMENT_TYPES[self.dtype].highest
 
     def _extra_fields(self) -> dict[str, Any]:
-        return {name: value for name, value in self if name not in QuantizationSpec.model_fields}
+        """A subclass's own. One that it calls `rounding` or `divide` is still for its plug-ins."""
+        subclasses = set(type(self).mro()) - set(QuantizationSpec.mro())
+        declared = {name for cls in subclasses for name in inspect.get_annotations(cls)}
+        ours = QuantizationSpec.model_fields.keys() - (declared & set(Format._fields))
+        return {name: value for name, value in self if name not in ours}
+
+    def _changed_fields(self) -> dict[str, Any]:
+        """The fields of this class that are not at their defaults."""
+        extras, fields = self._extra_fields(), QuantizationSpec.model_fields
+        return {name: value for name, value in self if name not in extras and value != fields[name].default}
+
+    def _rounding_fields(self) -> dict[str, Any]:
+        """Of those, the ones that are a Format's too."""
+        return {name: value for name, value in self._changed_fields().items() if name in Format._fields}
 
     def _to_dict(self) -> dict[str, Any]:
-        """As plain data, less the last four fields where they are at their defaults."""
         if self._extra_fields():
             raise ValueError(
                 f"{type(self).__name__} adds fields to QuantizationSpec, which a file cannot hold"
             )
-        fields: dict[str, Any] = {
-            "dtype": _dtype_name(self.dtype),
-            "qscheme": self.qscheme.value,
-            "granularity": self.granularity._to_dict(),
-        }
-        if self.float_range != (None, None):
-            fields["float_range"] = list(self.float_range)
-        for name, base in _PLUGINS.items():
-            if (plugin := getattr(self, name)) != QuantizationSpec.model_fields[name].default:
-                fields[name] = base._key_of(plugin)
+        dtype, granularity = ELEMENT_TYPES[self.dtype].name, self.granularity._to_dict()
+        fields: dict[str, Any] = {"dtype": dtype, "qscheme": self.qscheme.value, "granularity": granularity}
+        for name, value in self._changed_fields().items():
+            fields.setdefault(name, list(value) if isinstance(value, tuple) else value)
+            if base := _PLUGINS.get(name):
+                fields[name] = next((key for key, plugin in base.REGISTRY.items() if plugin is value), None)
                 if fields[name] is None:
                     raise ValueError(
-                        f"a file cannot name {plugin.__name__} until {base.__name__}.register does"
+                        f"a file cannot name {value.__name__} until {base.__name__}.register does"
                     )
         return fields
 
     def __str__(self) -> str:
-        return f"{_dtype_name(self.dtype)} {self.qscheme} {self.granularity}"
+        rounding = "".join(f" {name}={value}" for name, value in self._rounding_fields().items())
+        return f"{ELEMENT_TYPES[self.dtype].name} {self.qscheme} {self.granularity}{rounding}"
+
+    def __repr_args__(self) -> Any:
+        """Without the rounding's fields where they are at their defaults."""
+        shown = self._rounding_fields() | self._extra_fields()
+        return [(name, value) for name, value in self if name in shown or name not in Format._fields]
 
 
 def _range_end(value: Any, open_end: float) -> float | None:

@@ -1,0 +1,130 @@
+"""Gradients. LibTorch's stable ABI has no autograd, so they are registered from here.
+
+`torch.library.register_autograd` cannot save a mask that the op does not return, and costs twice as much per
+step as a plain `autograd.Function`. So `fake_quant` has a kernel at the Autograd key, which calls private
+ops. `torch.export` records the op above that key, so exported programs hold only the public one.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function, forward_ad
+
+from qk import _torch
+from qk._ops.native import LIBRARY
+from qk._ops.table import OPS, STATE
+
+_gated_fake_quant = OPS["gated_fake_quant"].overload
+_fake_quant_with_mask = OPS["_fake_quant_with_mask"].overload
+_straight_through = OPS["_straight_through"].overload
+_lsq = OPS["_lsq"].overload
+
+
+class Masked(Function):
+    """The straight-through gradient as a function of the incoming one. It is its own derivative."""
+
+    @staticmethod
+    def forward(ctx: Any, grad: Tensor, mask: Tensor, strides: tuple[int, ...]) -> Any:
+        ctx.save_for_backward(mask)
+        ctx.strides = strides
+        return _straight_through(grad, mask, strides)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        differentiable = torch.is_grad_enabled() and grad.requires_grad
+        return (
+            (Masked.apply if differentiable else _straight_through)(grad, *ctx.saved_tensors, ctx.strides),
+            None,
+            None,
+        )
+
+
+class _StraightThrough(Masked):
+    """Only x needs a gradient, so one bit per element is saved."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, args: tuple[Any, ...], options: dict[str, Any]) -> Any:  # type: ignore[override]
+        y, mask = _fake_quant_with_mask(x, *args, **options)
+        ctx.save_for_backward(mask)
+        ctx.strides = y.stride()  # the order of the mask's bits
+        return y
+
+
+class _Learned(Function):
+    """The scale or zero point needs a gradient. That takes x itself, from which the mask is found again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        scale: Tensor,
+        zero_point: Tensor | None,
+        bounds: tuple[int, int],
+        options: dict[str, Any],
+    ) -> Any:
+        ctx.save_for_backward(x, scale, zero_point)
+        if (enabled := options.get("enabled")) is not None:  # it may be toggled before the backward pass
+            options = {**options, "enabled": enabled.clone()}
+        ctx.bounds, ctx.options = bounds, options
+        with _torch.below_autograd():
+            return _gated_fake_quant(x, scale, zero_point, *bounds, **options)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "qk.fake_quant: learned parameters have no second derivative, so create_graph=True is refused"
+            )
+        inputs = ctx.saved_tensors
+        gradients = zip(
+            _lsq(grad, *inputs, *ctx.bounds, **ctx.options), inputs, ctx.needs_input_grad, strict=False
+        )
+        return *(g.to(of.device, of.dtype) if needed else None for g, of, needed in gradients), None, None
+
+
+def _fake_quant_autograd(
+    op: Any,
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None = None,
+    quant_min: int = -128,
+    quant_max: int = 127,
+    **options: Any,
+) -> Any:
+    if scale is None:
+        raise RuntimeError("qk.fake_quant: scale is None, but must be a tensor")
+    if _torch.in_forward_ad():
+        _refuse_tangents(x, scale, zero_point)
+    if torch.is_grad_enabled():
+        if scale.requires_grad or (zero_point is not None and zero_point.requires_grad):
+            return _Learned.apply(x, scale, zero_point, (quant_min, quant_max), options)
+        if x.requires_grad:
+            return _StraightThrough.apply(x, (scale, zero_point, quant_min, quant_max), options)
+    with _torch.below_autograd():
+        return op(x, scale, zero_point, quant_min, quant_max, **options)
+
+
+def _refuse_tangents(*tensors: Tensor | None) -> None:
+    if any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors):
+        raise RuntimeError("qk.fake_quant: forward-mode differentiation is not supported; use backward")
+
+
+def _in_place(op: Any, x: Tensor, *args: Any, **options: Any) -> None:
+    with _torch.below_in_place():
+        op(x, *args, **options)
+    torch.autograd.graph.increment_version(args[: len(STATE)])  # a kernel on the stable ABI cannot
+
+
+for _op in OPS.values():
+    if _op.autograd == "fake_quant":
+        LIBRARY.impl(_op.name, partial(_fake_quant_autograd, _op.overload), "Autograd")
+    elif _op.autograd != "warn":
+        LIBRARY.impl(_op.name, torch.library.fallthrough_kernel, "Autograd")
+    if _op.autograd == "in_place":
+        LIBRARY.impl(_op.name, partial(_in_place, _op.overload), "ADInplaceOrView")
+    if _op.out_name:
+        LIBRARY.impl(_op.out_name, torch.library.fallthrough_kernel, "Autograd")

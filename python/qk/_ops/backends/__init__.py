@@ -1,0 +1,141 @@
+"""Which back end runs `torch.ops.qk.*`.
+
+The native kernels are registered by their libraries. Choosing another back end registers Python kernels over
+them, and leaving it removes those again, so the native path never pays for the choice.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qk._ops import native
+from qk._ops.backends import reference
+from qk._ops.backends.kernels import Outputs, kernels
+from qk._ops.plan import Call
+
+BACKENDS = ("native", "triton", "reference")
+
+_chosen: str | None = None  # None: native where there is a native kernel, and otherwise Triton on CUDA
+_overrides: torch.library.Library | None = None
+
+
+def interpreting_triton() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def why_missing(backend: str, device: str) -> str | None:
+    """Why `backend` cannot run on this type of device here, or None if it can."""
+    if device == "cuda" and not torch.cuda.is_available():
+        return "torch finds no CUDA device" if torch.version.cuda else "this torch was built without CUDA"
+    if backend == "reference":
+        return None
+    if device not in ("cpu", "cuda"):
+        return f"it has no kernels for {device}"
+    if backend == "native":
+        return native.CUDA_MISSING if device == "cuda" else None
+    if importlib.util.find_spec("triton") is None:
+        return "the triton package is not installed"
+    if device == "cpu" and not interpreting_triton():
+        return (
+            "Triton runs on CPU tensors only in its interpreter; set TRITON_INTERPRET=1 before importing it"
+        )
+    return None
+
+
+def _run_triton(call: Call, outputs: Outputs) -> None:
+    from qk.triton_kernels import run
+
+    run(call, outputs)
+
+
+_KERNELS = {name: kernels(run) for name, run in (("reference", reference.run), ("triton", _run_triton))}
+_usable: set[str] = set()  # the devices that the choice has been found to run on
+
+
+def _route(op: str, *args: Any, **kwargs: Any) -> Any:
+    """The kernel for any call that a native one does not take."""
+    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+    name = op.strip("_").removesuffix("_out")
+    for tensor in tensors:
+        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+            kind = "quantized" if tensor.is_quantized else "nested" if tensor.is_nested else tensor.layout
+            raise RuntimeError(f"qk.{name}: a tensor is {kind}, but must be a plain strided one")
+    device = next((t.device.type for t in tensors if t.device.type != "cpu"), "cpu")
+    backend = _chosen or "triton"
+    if device not in _usable:
+        tried = [_chosen] if _chosen else ["native", "triton"]
+        if why_missing(backend, device):
+            reasons = "; ".join(f"{each!r} cannot run, as {why_missing(each, device)}" for each in tried)
+            raise RuntimeError(
+                f"qk.{name}: no kernel for {device} tensors: {reasons}. "
+                "qk.use_backend('reference') would run it in plain torch"
+            )
+        if _chosen is None and native.CUDA_MISMATCH:
+            warnings.warn(f"qk is using Triton on the GPU, as {native.CUDA_MISSING}", stacklevel=2)
+        _usable.add(device)
+    return _KERNELS[backend][op](*args, **kwargs)
+
+
+def _register(library: torch.library.Library, key: str) -> None:
+    for op in _KERNELS["reference"]:
+        library.impl(op, partial(_route, op), key)
+
+
+def _choose(backend: str | None) -> None:
+    global _chosen, _overrides
+    _chosen, _overrides = backend, None  # a library takes its kernels with it
+    _usable.clear()
+    if backend in (None, "native"):
+        return
+    _overrides = torch.library.Library("qk", "IMPL")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        _register(_overrides, "CPU")
+        _register(_overrides, "CUDA")
+
+
+def _expect_available(backend: str, source: str) -> None:
+    if backend not in BACKENDS:
+        raise RuntimeError(f"{source}: the back end is {backend!r}, but must be one of {', '.join(BACKENDS)}")
+    reasons = [why_missing(backend, device) for device in ("cpu", "cuda")]
+    if all(reasons):
+        raise RuntimeError(
+            f"{source}: the back end {backend!r} is not available. "
+            f"On the CPU, {reasons[0]}. On CUDA, {reasons[1]}"
+        )
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Runs every qk op on "native", "triton" or "reference" kernels until the block ends.
+
+    The choice holds for the whole process: for other threads, for compiled code, and for a backward pass that
+    runs inside the block. Do not switch while another thread is calling an op. The `QK_BACKEND` environment
+    variable makes the same choice at import.
+    """
+    _expect_available(name, "qk.use_backend")
+    previous = _chosen
+    _choose(name)
+    try:
+        yield
+    finally:
+        _choose(previous)
+
+
+def chosen_backend() -> str | None:
+    return _chosen
+
+
+_register(native.LIBRARY, "CompositeExplicitAutograd")
+if _from_environment := os.environ.get("QK_BACKEND", "").lower():
+    _expect_available(_from_environment, "QK_BACKEND")
+    _choose(_from_environment)

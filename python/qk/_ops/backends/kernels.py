@@ -1,0 +1,102 @@
+"""Makes the ops' kernels from a Python back end's one function, `run(call, outputs)`.
+
+This does for Python what csrc/torch/ops.cpp does for the native back ends: check, lay out, allocate.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from qk._ops.plan import Call, plan, view
+from qk._ops.results import empty_mask
+from qk._ops.table import OPS, Op
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """What a back end is to fill. `call.inputs`, `result` and the mask's bits have one order in memory."""
+
+    result: Tensor | None
+    mask: Tensor | None = None  # set where the result was in range; spare bits are 0
+    sums: Sequence[Tensor] = ()  # LSQ's, zeroed, each with its parameter's strides
+    keep_other_half: bool = False  # of cast_deq's blocks; otherwise it is zeroed
+
+
+Run = Callable[[Call, Outputs], None]
+
+
+def _has_strides(tensor: Tensor, strides: Sequence[int]) -> bool:
+    return all(
+        size == 1 or own == other
+        for size, own, other in zip(tensor.shape, tensor.stride(), strides, strict=True)
+    )
+
+
+def _with_strides(tensor: Tensor, strides: Sequence[int]) -> Tensor:
+    return (
+        tensor
+        if _has_strides(tensor, strides)
+        else tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+    )
+
+
+def _laid_out(call: Call) -> Call:
+    strides = call.arguments.get("strides") or call.job.layout(view(call.inputs[0]))[2]
+    copies = {id(tensor): _with_strides(tensor, strides) for tensor in call.inputs}
+    return replace(
+        call, arguments={name: copies.get(id(value), value) for name, value in call.arguments.items()}
+    )
+
+
+def _launch(run: Run, call: Call, outputs: Outputs) -> None:
+    if call.job.size == 0:
+        return
+    call = _laid_out(call)
+    if call.job.overflow == "raise":  # a first pass, so that an overflow leaves the output untouched
+        x = call.inputs[0]
+        mask = empty_mask(x)
+        run(call, Outputs(None, mask))
+        mask = mask.cpu()
+        call.job.expect_no_overflow(view(x), view(mask))
+    run(call, outputs)
+
+
+def _allocating(run: Run, op: Op, *args: Any, **kwargs: Any) -> Any:
+    call = plan(op, op.bind(args, kwargs))
+    results = op.allocate(call.arguments)
+    if call.job.kernel == "lsq":
+        sums = [tensor.zero_() for tensor in results[1:]]
+        dense = {
+            name: _with_strides(call.arguments[name], like.stride())
+            for name, like in zip(("scale", "zero_point"), sums, strict=True)
+            if call.arguments[name] is not None
+        }
+        _launch(run, plan(op, {**call.arguments, **dense}), Outputs(results[0], sums=sums))
+    elif isinstance(results, tuple):
+        _launch(run, call, Outputs(results[0], results[1] if results[1].numel() else None))
+    else:
+        _launch(run, call, Outputs(results))
+    return results
+
+
+def _into(run: Run, op: Op, out: Tensor, *args: Any, **kwargs: Any) -> None:
+    call = plan(op, op.bind(args, kwargs))
+    inputs = [view(tensor) for tensor in (*call.inputs, *call.parameters) if tensor is not None]
+    call.job.expect_out(op.name, view(out), inputs)
+    result = _with_strides(out, call.job.layout(view(call.inputs[0]))[1])
+    _launch(run, call, Outputs(result, keep_other_half=True))
+    if result is not out:
+        out.copy_(result)
+
+
+def kernels(run: Run) -> dict[str, Callable[..., Any]]:
+    """A kernel for each overload of each op."""
+    return {
+        **{op.name: partial(_allocating, run, op) for op in OPS.values()},
+        **{op.out_name: partial(_into, run, op) for op in OPS.values() if op.out_name},
+    }

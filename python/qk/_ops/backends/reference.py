@@ -1,0 +1,96 @@
+"""The reference back end: runs the definitions, on any device."""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qk._ops.backends import definitions, observer
+from qk._ops.backends.definitions import Granularity
+from qk._ops.backends.kernels import Outputs
+from qk._ops.plan import Call
+from qk._ops.results import MASK_BITS
+
+_HALF_BLOCK = 16
+
+
+def _pack(inside: Tensor, like: Tensor) -> Tensor:
+    bits = like.new_zeros(-(-like.numel() // MASK_BITS), MASK_BITS, dtype=torch.int64)
+    bits.as_strided(like.shape, like.stride()).copy_(inside)
+    return (bits << torch.arange(MASK_BITS, device=like.device)).sum(1)
+
+
+def _unpack(mask: Tensor, like: Tensor) -> Tensor:
+    bits = mask[:, None] >> torch.arange(MASK_BITS, device=mask.device) & 1
+    return bits.as_strided(like.shape, like.stride()).bool()
+
+
+def _arguments(call: Call) -> Any:
+    """As attributes, with each name in its main spelling and each default filled in."""
+    resolved = ("quant_min", "quant_max", "rounding", "arithmetic", "update")
+    given = {"relu": False, **call.arguments, "gate": call.gate}
+    return SimpleNamespace(**given | {name: getattr(call.job, name) for name in resolved})
+
+
+def _requant(call: Call, each: Granularity, a: Any) -> tuple[Tensor, Tensor]:
+    first, second, *offsets = call.parameters
+    input_zero_point, output_zero_point, bias = (each(offset, torch.int64) for offset in offsets)
+    v = definitions.accumulate(each.x, bias, input_zero_point)
+    presplit = "multiplier" in call.arguments
+    scale, dtype = (definitions.scale_fixed, torch.int64) if presplit else (definitions.scale, torch.float64)
+    y = scale(v, each(first, dtype), each(second, dtype), output_zero_point, a.arithmetic, a.rounding)
+    clamped = y.clamp(a.quant_min, a.quant_max)
+    return clamped if a.clamp else y, clamped == y
+
+
+def _lsq(call: Call, each: Granularity, a: Any, outputs: Outputs) -> Tensor:
+    fake = definitions.gated_fake_quant(a.x, each, a)
+    terms = (a.grad * fake.dy_ds, torch.where(fake.dy_dz == 0, 0, a.grad * fake.dy_dz))
+    for sums, term, parameter in zip(outputs.sums, terms, call.parameters, strict=True):
+        sums.copy_(each.sum_to(torch.where(each.is_on(a.gate), term, 0), parameter))
+    return torch.where(fake.inside, a.grad, 0)
+
+
+def _cast_deq(a: Any, outputs: Outputs) -> Tensor:
+    y, result = definitions.cast_deq(a.x, a.deq), outputs.result
+    if a.half_block is None or result is None:
+        return y
+    blocks = (result.long() if outputs.keep_other_half else y.new_zeros(result.shape)).view(
+        -1, 2, _HALF_BLOCK
+    )
+    blocks[:, int(a.half_block)] = y.view(-1, _HALF_BLOCK)
+    return blocks.view(result.shape)
+
+
+def run(call: Call, outputs: Outputs) -> None:
+    a, x = _arguments(call), call.inputs[0]
+    each = Granularity(x, call.arguments.get("axis"), call.arguments.get("block_size"))
+    if call.job.kernel == "observe":
+        observer.observe(each, a)
+    match call.job.kernel:
+        case "requant":
+            y, inside = _requant(call, each, a)
+        case "quant":
+            y = definitions.quant(x, each, a)
+        case "dequant":
+            y = definitions.dequant(x, each, a, a.dtype or torch.float32)
+        case "fake_quant" | "observe" if outputs.result is not None:
+            fake = definitions.gated_fake_quant(x, each, a)
+            y, inside = fake.y, fake.inside
+        case "lsq":
+            y = _lsq(call, each, a, outputs)
+        case "straight_through":
+            y = torch.where(_unpack(a.mask, x), x, 0)
+        case "cast_deq":
+            y = _cast_deq(a, outputs)
+        case "cast_half":
+            y = definitions.cast_half(x, a.scale)
+        case "add_deq_relu":
+            y = definitions.add_deq_relu(x, a.b, a.scale)
+    if outputs.result is not None:
+        outputs.result.copy_(y)  # integers keep their low bits
+    if outputs.mask is not None:
+        outputs.mask.copy_(_pack(inside, x))

@@ -1,0 +1,75 @@
+"""The native argument checks, for calls that no native kernel serves: tracing, and Python's back ends."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qk._ops.native import _C
+from qk._ops.results import Arguments
+from qk._ops.table import Op
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def view_of(tensor: Tensor, data: int, sizes: Sequence[int], strides: Sequence[int]) -> _C.View:
+    index = tensor.device.index
+    return _C.View(
+        data, dtype_name(tensor.dtype), tensor.device.type, -1 if index is None else index, sizes, strides
+    )
+
+
+def view(tensor: Tensor) -> _C.View:
+    return view_of(tensor, tensor.data_ptr(), tensor.shape, tensor.stride())
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call that passed its checks. `job` has its options resolved: aliases, default dtypes and ranges."""
+
+    op: Op
+    arguments: Arguments  # with the fields of its format, if it names one
+    job: _C.Job
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        """The tensors with an entry for each element: x, and then any addend or incoming gradient."""
+        return [self.arguments[name] for name in self.op.inputs]
+
+    @property
+    def parameters(self) -> list[Tensor | None]:
+        """In the order of the job's. A number becomes a tensor on the CPU."""
+        return [_as_tensor(self.arguments[name]) for name in self.op.parameters]
+
+    @property
+    def gate(self) -> Tensor | None:
+        """fake_quant's switch."""
+        return self.arguments.get("fake_quant_enabled", self.arguments.get("enabled"))
+
+
+def _as_tensor(value: Tensor | float | None) -> Tensor | None:
+    if not isinstance(value, int | float):
+        return value
+    return torch.scalar_tensor(
+        value, dtype=torch.int64 if isinstance(value, int) else torch.float64, device="cpu"
+    )
+
+
+def plan(op: Op, arguments: Arguments, describe: Callable[[Tensor], _C.View] = view) -> Call:
+    """Raises RuntimeError for a bad call, just as the native kernel does."""
+
+    def native(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return describe(value)
+        return dtype_name(value) if isinstance(value, torch.dtype) else value
+
+    job = op.make_job({name: native(value) for name, value in arguments.items()})
+    if "format" in arguments:
+        arguments = arguments | _C.parse_format(arguments["format"])
+    return Call(op, arguments, job)

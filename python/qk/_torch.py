@@ -1,0 +1,348 @@
+"""All that qk takes from torch's private API, and every look at Python's frames, closures and imports.
+
+Nothing here is looked up until it is used, so a change in torch breaks one feature and not `import qk`.
+tests/test_torch_private.py has a test for each name, and checks that no other file does the like. The one
+exception is what nn.Module keeps for its subclasses, such as `_buffers` and `_load_from_state_dict`.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import inspect
+import operator
+import os
+import pkgutil
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec
+from itertools import islice
+from types import FrameType, ModuleType
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, fx, nn
+from torch.autograd import Function, forward_ad
+from torch.autograd.function import BackwardCFunction, FunctionCtx
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Used as they are, as attributes of this module.
+ALIASES = {
+    "below_autograd": "torch._C:_AutoDispatchBelowAutograd",
+    "below_in_place": "torch._C:_AutoDispatchBelowADInplaceOrView",
+    "function_modes": "torch.overrides:_get_current_function_mode_stack",
+    "HigherOrderOperator": "torch._ops:HigherOrderOperator",
+    "OpOverload": "torch._ops:OpOverload",
+    "pytree": "torch.utils._pytree",
+    "SympyPrinter": "torch.utils._sympy.printers:PythonPrinter",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in ALIASES:
+        raise AttributeError(name)
+    try:
+        return globals().setdefault(name, pkgutil.resolve_name(ALIASES[name]))
+    except (ImportError, AttributeError) as error:
+        raise ImportError(f"qk needs {ALIASES[name]}, which torch {torch.__version__} lacks") from error
+
+
+# Ops.
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
+
+
+def all_op_names() -> list[str]:
+    """As "aten::add.Tensor"."""
+    return torch._C._dispatch_get_all_op_names()
+
+
+def direct_call(op: Any) -> Callable[..., Any]:
+    """The op without its wrapper in Python."""
+    return op._op  # type: ignore[no-any-return]
+
+
+# Autograd.
+
+
+def direct_apply(function: type[Function]) -> Callable[..., Any]:
+    """`function.apply` without the part that serves torch.func, which takes longer than a small kernel."""
+    return super(Function, function).apply  # type: ignore[misc, no-any-return]
+
+
+def in_forward_ad() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def in_torch_func() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def function_behind(node: Any) -> type[Function] | None:
+    """The custom Function that made a node of the autograd graph."""
+    return node._forward_cls if isinstance(node, BackwardCFunction) else None  # type: ignore[attr-defined]
+
+
+def base_of(view: Tensor) -> Tensor | None:
+    return view._base
+
+
+def running_ddp() -> nn.parallel.DistributedDataParallel | None:
+    """The wrapper whose forward pass is running."""
+    return nn.parallel.DistributedDataParallel._active_ddp_module
+
+
+# Checkpoints. A non-reentrant region is a frame, held in the closures of the saved-tensor hooks that both
+# passes install. A reentrant one is an autograd Function, whose context is on the Python stack in the first
+# pass, and is the current node in the second. Other libraries' checkpoints are built in that second way.
+
+
+def hooks_saved_tensors() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def may_be_checkpointed() -> bool:
+    """A quick test, with no false negatives."""
+    return hooks_saved_tensors() or in_backward() or _in_function_forward()
+
+
+class Regions(NamedTuple):
+    """The checkpointed regions around the running code. Each is an object that can be given attributes."""
+
+    first_passes: list[Any]  # those that will be recomputed
+    repeated: Any  # the innermost one that is being recomputed, or else the autograd node that is running
+    repetition: object  # tells one recomputation of it from the next
+    certain: bool  # `repeated` is known to be a checkpoint
+
+
+def checkpoint_regions() -> Regions:
+    first_passes: list[Any] = list(_functions_in_forward())
+    for pack in _pack_hooks():
+        if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
+            continue
+        cells = zip(pack.__code__.co_freevars, pack.__closure__, strict=True)
+        held = {name: cell.cell_contents for name, cell in cells}
+        if "target_frame_ref" in held:
+            return Regions(first_passes, held["target_frame_ref"](), weakref.ref(pack), certain=True)
+        if "frame" not in held:
+            raise RuntimeError(
+                f"qk cannot follow non-reentrant checkpoints in torch {torch.__version__}, and would observe "
+                "twice. Pass use_reentrant=True, or upgrade qk"
+            )
+        first_passes.append(held["frame"])
+    node, backward_pass = torch._C._current_autograd_node(), torch._C._current_graph_task_id()
+    return Regions(first_passes, node, backward_pass, certain=False)
+
+
+def _in_function_forward() -> bool:
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def _pack_hooks() -> list[Any]:
+    """The innermost first. torch shows only the top pair, so the stack is taken apart and put back."""
+    autograd, pairs = torch._C._autograd, []
+    while (pair := autograd._top_saved_tensors_default_hooks(True)) is not None:
+        pairs.append(pair)
+        autograd._pop_saved_tensors_default_hooks()
+    for pair in reversed(pairs):
+        autograd._push_saved_tensors_default_hooks(*pair)
+    return [inspect.unwrap(pack) for pack, _ in pairs]
+
+
+def _callers() -> Iterator[FrameType]:
+    return (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+
+
+def _functions_in_forward() -> Iterator[FunctionCtx]:
+    """Without the one that compiled code runs in, which is no checkpoint."""
+    for frame in () if torch._C._is_fwd_grad_enabled() else _callers():
+        code = frame.f_code
+        if code.co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
+            context = frame.f_locals.get(code.co_varnames[0])
+            if isinstance(context, FunctionCtx) and type(context).__name__ != "CompiledFunctionBackward":
+                yield context
+
+
+# The compiler and the exporters.
+
+
+def runs_for_real(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, which would take a second to import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def never_compile_alone(function: Callable[..., Any]) -> None:
+    """The compiler may still inline it, which `torch.compiler.disable` would forbid."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return isinstance(module, torch._dynamo.OptimizedModule) or module._compiled_call_impl is not None
+
+
+def in_cuda_graph_trees() -> bool:
+    """Whether torch.compile's `reduce-overhead` mode is running this code."""
+    return any(frame.f_code.co_filename.endswith("cudagraph_trees.py") for frame in _callers())
+
+
+@contextmanager
+def saved_by_compiler() -> Iterator[None]:
+    """Has a compiled checkpoint keep, and not recompute, the ops recorded inside and their inputs."""
+    from torch.utils.checkpoint import CheckpointPolicy
+
+    tracing = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    nodes = tracing.tracer.graph.nodes if tracing else ()
+    before = len(nodes)
+    yield
+    for node in islice(reversed(nodes), len(nodes) - before):
+        for source in (node, *node.all_input_nodes):
+            call: fx.Node = source.args[0] if source.target is operator.getitem else source
+            if call.op == "call_function":
+                for kept in (call, *(user for user in call.users if user.target is operator.getitem)):
+                    kept.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def read_untraced(flag: Tensor) -> bool:
+    """The value of a real tensor, unseen by whatever is tracing."""
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    tracing = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            return bool(flag)
+    finally:
+        torch._C._set_tracing_state(tracing)  # type: ignore[attr-defined]
+
+
+def hint_of(symbol: torch.SymInt | torch.SymFloat) -> float | None:
+    """Its value in the example being traced, if it has one."""
+    return symbol.node.hint  # type: ignore[no-any-return]
+
+
+class SymbolicSize(NamedTuple):
+    symbol: Any  # sympy's, as the guards name it
+    bounds: Any  # with `lower` and `upper`
+    guards: list[Any]  # all that tracing assumed, of any size
+
+
+def describe_size(size: torch.SymInt) -> SymbolicSize:
+    node, environment = size.node, size.node.shape_env
+    guards = [guard.expr for guard in environment.guards]
+    return SymbolicSize(node._expr, environment.bound_sympy(node.expr), guards)
+
+
+def value_of_size(size: torch.SymInt) -> int | None:
+    """None if it may vary."""
+    return int(size.node.expr) if size.node.expr.is_number else None
+
+
+@contextmanager
+def branches_on_sizes() -> Iterator[list[Any]]:
+    """Collects, as sympy facts, what this thread's code outside torch and qk learns by testing sizes.
+
+    torch.export answers as if no size could be 0 or 1, and keeps no guard for that.
+    """
+    facts: list[Any] = []
+    method, thread = torch.SymBool.__bool__, threading.get_ident()
+
+    def record(question: torch.SymBool) -> bool:
+        answer: bool = method(question)
+        package = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
+        if threading.get_ident() == thread and package not in ("torch", "qk"):
+            facts.append(question.node.expr if answer else ~question.node.expr)
+        return answer
+
+    torch.SymBool.__bool__ = record  # type: ignore[method-assign]
+    try:
+        yield facts
+    finally:
+        torch.SymBool.__bool__ = method  # type: ignore[method-assign]
+
+
+def calling_line(folder: str) -> str | None:
+    """The line that called the torch function which code in `folder` has intercepted, as "model.py:12".
+
+    It is None in a function given to checkpoint().
+    """
+    if torch.compiler.is_dynamo_compiling():
+        return _traced_line(folder)
+    frames = ((frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) for frame in _callers())
+    return _first_line_outside(folder, frames)
+
+
+@runs_for_real
+def _traced_line(folder: str) -> str | None:
+    frames = reversed(torch._guards.TracingContext.extract_stack())
+    return _first_line_outside(folder, ((frame.filename, frame.lineno, frame.name) for frame in frames))
+
+
+def _first_line_outside(folder: str, frames: Iterable[tuple[str, int | None, str]]) -> str | None:
+    found, plumbing = "", (__file__, torch.overrides.__file__, torch._tensor.__file__)
+    for file, line, function in frames:
+        if file.startswith(folder):
+            if found:  # back at the start of the module's forward
+                break
+        elif file == torch.utils.checkpoint.__file__:
+            return None
+        elif not found and function != "__torch_function__" and file not in plumbing:
+            found = f"{os.path.basename(file)}:{line}"
+    return found
+
+
+# Imports.
+
+
+def after_import(name: str, callback: Callable[[ModuleType], None]) -> None:
+    """Calls back with a module now, if it is loaded, or else once something has imported it."""
+    if name in sys.modules:
+        callback(importlib.import_module(name))
+    else:
+        sys.meta_path.insert(0, _ImportWatcher(name, callback))
+
+
+class _ImportWatcher(MetaPathFinder):
+    """Lets the usual machinery find one module, and stands in for its loader."""
+
+    def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
+        self._name, self._callback, self._searching = name, callback, False
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if fullname != self._name or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(fullname)
+        finally:
+            self._searching = False
+        if spec is not None and spec.loader is not None:
+            spec.loader = _NotifyingLoader(spec.loader, self._callback)  # type: ignore[assignment]
+        return spec
+
+
+class _NotifyingLoader:
+    def __init__(self, loader: Any, callback: Callable[[ModuleType], None]) -> None:
+        self._loader, self._callback = loader, callback
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._loader.exec_module(module)
+        self._callback(module)

@@ -1,0 +1,110 @@
+"""The finished eager model, whose weights are stored as integers."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+import qk
+from qk.deploy.compare import Probes
+from qk.deploy.program import Probe
+from qk.deploy.quantizers import freeze, weight_grid
+from qk.quantization._eager.placement import EagerPlacement, QuantizerContainer
+from qk.quantization._placement import Placement
+from qk.quantization._progress import Progress
+from qk.quantization.spec import FakeQuantizeImplBase
+
+
+class DequantizeWeight(qk.Dequantize):
+    """Its result follows `.half()` and `.to(dtype)`, as the weight that it stands for would."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        self._options["dtype"] = fn(torch.empty(0, dtype=self._options["dtype"])).dtype
+        return super()._apply(fn, recurse)
+
+
+@torch.inference_mode(False)  # or no state could be loaded into the result
+@torch.no_grad()
+def finalize(progress: Progress) -> nn.Module:
+    """A copy in eval mode. Reading a weight dequantizes it; activations keep their quantizers, frozen."""
+    progress = copy.deepcopy(progress)
+    placement = progress.placement
+    assert isinstance(placement, EagerPlacement)
+    if placement.has_fx_graph:
+        raise ValueError(
+            "eager mode cannot finalize a torch.fx.GraphModule, whose copies lose their quantizers"
+        )
+    progress.detach()
+    freeze(placement.model)
+
+    # A plug-in's values need not lie on the integers' grid. A parametrized module's class is shared with
+    # its copies, so a further parametrization would reach the prepared model.
+    storable = [
+        (weight, weight.quantizer)
+        for weight in placement.storable
+        if weight.quantizer and weight.quantizer.is_standard and not parametrize.is_parametrized(weight.owner)
+    ]
+    stored: dict[FakeQuantizeImplBase, tuple[nn.Parameter, qk.Dequantize]] = {}
+    for weight, quantizer in storable:
+        if quantizer not in stored:  # tied weights share one
+            values = getattr(weight.owner, weight.attribute).detach()
+            stored[quantizer] = _as_integers(values, quantizer)
+        integers, dequantize = stored[quantizer]
+        setattr(weight.owner, weight.attribute, integers)
+        parametrize.register_parametrization(weight.owner, weight.attribute, dequantize, unsafe=True)
+        weight.quantizer = None
+
+    _drop_idle_quantizers(placement)
+    return placement.model.eval().requires_grad_(False)
+
+
+def probes(placement: Placement) -> Probes:
+    """Each activation's quantizer, and each layer that has only a weight's. Both keep their paths."""
+    paths = {module: path for path, module in placement.model.named_modules()}
+    activations = [site for site in placement.sites if not site.quantizer.is_weight]
+    found = {site.name: Probe("fake-quant", paths[site.quantizer]) for site in activations}
+    covered = {owner for site in activations for owner in site.owners}
+    for owner in dict.fromkeys(owner for site in placement.sites for owner in site.owners):
+        if owner not in covered:
+            kind = type(placement.model.get_submodule(owner)).__name__
+            found[owner or kind] = Probe(f"{kind} in float", owner)
+    return {row: (probe.path, probe) for row, probe in found.items()}
+
+
+def _as_integers(values: Tensor, quantizer: FakeQuantizeImplBase) -> tuple[nn.Parameter, qk.Dequantize]:
+    grid = weight_grid(quantizer.name, quantizer, values)
+    assert grid is not None
+    scale, zero_point = quantizer.qparams_for(values)  # in the shapes that stored states have
+    groups = {"axis": grid.axis, "block_size": grid.block_size}
+    dequantize = DequantizeWeight(scale, zero_point.to(grid.dtype), dtype=values.dtype, **groups)  # type: ignore[arg-type]
+    # A Parameter stays tied through `.to(device)`, where a buffer would be copied for each module.
+    return nn.Parameter(grid.quantize(values), requires_grad=False), dequantize
+
+
+def _drop_idle_quantizers(placement: EagerPlacement) -> None:
+    calls = [
+        call for module in placement.quantizers.values() for calls in module.calls.values() for call in calls
+    ]
+    candidates = [weight for call in calls for weights in call.candidates.values() for weight in weights]
+    rounding = {
+        weight.quantizer for weight in (*candidates, *(w for call in calls for w, _ in call.weights.values()))
+    }
+    needed = rounding | {call.bias_steps[1] for call in calls if call.bias_steps}
+    for container in [
+        module for module in placement.model.modules() if isinstance(module, QuantizerContainer)
+    ]:
+        for key, quantizer in list(container.named_children()):
+            if quantizer.is_weight and quantizer not in needed:
+                delattr(container, key)
+    if names := [site.name for site in placement.sites if site.quantizer in rounding]:
+        warnings.warn(
+            f"these weights stay in float, and are rounded in each forward: {', '.join(names)}. Integers can "
+            "replace only a plain parameter that the model reads through one built-in quantizer",
+            stacklevel=6,
+        )

@@ -1,0 +1,141 @@
+"""A module's quantizers, applied to its ops as they run."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qk import _torch
+from qk.quantization._bias import rounded_bias
+from qk.quantization._eager.interception import ForwardState
+from qk.quantization._op_schemas import OP_SCHEMAS, OpSchema
+from qk.quantization.spec import FakeQuantizeImplBase
+
+CHECKPOINTED = "a function given to checkpoint()"
+
+# They return an argument that needs no change, so the example may not show that a weight goes through one.
+_CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda", "contiguous")
+_HERE = os.path.dirname(__file__)
+
+
+@dataclass(eq=False)
+class Weight:
+    """A parameter or buffer under one of its names, with a quantizer for it."""
+
+    owner: nn.Module
+    attribute: str
+    quantizer: FakeQuantizeImplBase | None  # None once `finalize` has stored the weight as integers
+
+    def is_held_in(self, tensor: Tensor) -> bool:
+        return self.quantizer is not None and tensor is getattr(self.owner, self.attribute)
+
+    def quantize(self, tensor: Tensor, transposed: bool = False) -> Any:
+        if self.quantizer is None:
+            return tensor
+        return self.quantizer(tensor.t()).t() if transposed else self.quantizer(tensor)
+
+
+@dataclass(eq=False)
+class OpQuantizers:
+    """Those for one call of an op. Operands are known by their index."""
+
+    # The module's weights that its code may pick for an operand, as a mixture of experts does.
+    candidates: dict[int, list[Weight]] = field(default_factory=dict)
+    weights: dict[int, tuple[Weight, bool]] = field(default_factory=dict)  # and whether it comes transposed
+    inputs: dict[int, FakeQuantizeImplBase] = field(default_factory=dict)
+    output: FakeQuantizeImplBase | None = None
+    # The input's quantizer and the weight's.
+    bias_steps: tuple[FakeQuantizeImplBase, FakeQuantizeImplBase] | None = None
+
+    def run(self, op: OpSchema, func: Callable[..., Any], args: Any, kwargs: Any, state: ForwardState) -> Any:
+        given = op.read(args, kwargs)
+        operands = [self._operand(i, x, state) if is_quantizable(x) else x for i, x in enumerate(given)]
+        if self.bias_steps is not None and op.bias is not None and operands[op.bias] is not None:
+            operands[op.bias] = rounded_bias(operands[op.bias], *self.bias_steps)
+        new_args, new_kwargs = op.write(operands, args, kwargs)
+        result = func(*new_args, **new_kwargs)
+        if isinstance(result, tuple):  # attention returns its weights too
+            return self._result(result[0]), *result[1:]
+        result = self._result(result)
+        target = kwargs.get("out") if op.target is None else given[op.target]
+        return result if target is None or target is result else target.copy_(result)
+
+    def _operand(self, index: int, x: Tensor, state: ForwardState) -> Any:
+        source = state.uncast(x)
+        for weight in self.candidates.get(index, ()):
+            if weight.is_held_in(source):
+                return weight.quantize(x) if source is x else weight.quantize(source).to(x)
+        if index in self.weights:
+            weight, transposed = self.weights[index]
+            return weight.quantize(x, transposed)
+        return self.inputs[index](x) if index in self.inputs else x
+
+    def _result(self, y: Any) -> Any:
+        return self.output(y) if self.output is not None and is_quantizable(y) else y
+
+
+@dataclass(eq=False)
+class ModuleQuantizers:
+    name: str
+    is_layer: bool
+    quantizes_activations: bool
+    calls: dict[str, list[OpQuantizers]] = field(default_factory=dict)  # by `identify`'s two results
+    candidates: dict[str, dict[int, list[Weight]]] = field(default_factory=dict)  # by the op's kind
+
+    def handle(self, func: Callable[..., Any], args: Any, kwargs: Any, state: ForwardState) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _CASTS and args and self._has_weight(source := state.uncast(args[0])):
+            state.casts.append((cast := func(*args, **kwargs), source))
+            return cast
+        op = OP_SCHEMAS.get(name)
+        idle = not (self.calls or self.candidates or self.quantizes_activations)
+        if op is None or idle or not any(map(is_quantizable, op.read(args, kwargs))):
+            return func(*args, **kwargs)
+        key, ordinal = self.identify(op, state)
+        if key.endswith(CHECKPOINTED):
+            _warn_of_float(self.name, key)
+            return func(*args, **kwargs)
+        if key in self.calls:
+            calls = self.calls[key]
+            call = calls[ordinal % len(calls)]  # a loop may go round more often than it did for the example
+        else:
+            call = OpQuantizers(self.candidates.get(op.kind, {}))
+            if self.quantizes_activations:
+                _warn_of_float(self.name, key)
+        return call.run(op, func, args, kwargs, state)
+
+    def identify(self, op: OpSchema, state: ForwardState) -> tuple[str, int]:
+        """What this op and its place in the code are, and how often this forward has been there before.
+
+        Counting a module's ops would not do: after a branch that the example did not take, each would get its
+        neighbour's quantizer.
+        """
+        line = "" if self.is_layer else _torch.calling_line(_HERE)
+        key = op.kind if self.is_layer else f"{op.kind} in {CHECKPOINTED if line is None else line}"
+        ordinal = state.counts.get(key, 0)
+        state.counts[key] = ordinal + 1
+        return key, ordinal
+
+    def _has_weight(self, x: Tensor) -> bool:
+        by_operand = (weights for of_op in self.candidates.values() for weights in of_op.values())
+        return any(weight.is_held_in(x) for weights in by_operand for weight in weights)
+
+
+def is_quantizable(x: object) -> bool:
+    return isinstance(x, Tensor) and x.is_floating_point() and x.layout == torch.strided and not x.is_nested
+
+
+@_torch.runs_for_real  # the compiler cannot put a warning in a graph, so this has it warn while it traces
+def _warn_of_float(module: str, key: str) -> bool:
+    if key.endswith(CHECKPOINTED):
+        cause = "the backward pass would repeat it without quantizers. Give checkpoint() a module instead"
+    else:
+        cause = "the example did not reach it, so its activations have no quantizers"
+    warnings.warn(f"{module or 'the model'}: the {key} stays float: {cause}", stacklevel=1)
+    return True
