@@ -1,4 +1,4 @@
-# Each target does its own set-up. docs/development.md says what they check and what they need.
+# Each target does its own set-up. docs/internals/development.md says what they check and need.
 
 PYTHON ?= python3
 VENV := .venv

@@ -1,4 +1,4 @@
-"""The ways in which runtimes scale an int32 accumulator v and round it. docs/targets.md derives them."""
+"""The ways in which runtimes scale an int32 accumulator v and round it. See docs/reference/targets.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-// The ways in which runtimes scale an int32 accumulator v and round it. docs/targets.md derives them.
+// The ways in which runtimes scale an int32 accumulator v and round it. See docs/reference/targets.md.
 //
 // apply() gives either the integer r, or a float t whose rounding is r. prepare() takes the two scales, and
 // may take over a share of the work on either side of it through `Ends`.

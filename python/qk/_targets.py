@@ -1,4 +1,4 @@
-"""How each deployment runtime requantizes. docs/targets.md has the evidence."""
+"""How each deployment runtime requantizes. docs/reference/targets.md has the evidence."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """Ascend's DEQSCALE casts, modelled on the vendor's documentation and source.
 
-They have not been compared with hardware. docs/ascend.md lists what is unknown.
+They have not been compared with hardware. docs/limits.md lists what is unknown.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Modules that stand in for torch.ao.quantization's. docs/modules.md is their reference."""
+"""Modules that stand in for torch.ao.quantization's. docs/reference/modules.md is their reference."""
 
 from qk._dropin import hosts
 from qk._dropin.accelerate import accelerate

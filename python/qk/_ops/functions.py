@@ -1,4 +1,4 @@
-"""The ops as typed functions that take any mix of numbers and tensors. docs/ops.md is their reference."""
+"""The ops as typed functions that take any mix of numbers and tensors. See docs/reference/ops.md."""
 
 from __future__ import annotations
 

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 class Quantizer:
-    """Quantization-aware training, or calibration, of one model. docs/quantizer.md is its reference.
+    """Quantization-aware training, or calibration, of one model. See docs/reference/quantizer.md.
 
     Args:
         config: By default, int8 weights and activations in graph mode.

@@ -1,4 +1,7 @@
-"""How one tensor is quantized (docs/configs.md), and the stages that plug-ins replace (docs/plugins.md)."""
+"""How one tensor is quantized, and the stages that plug-ins replace.
+
+See docs/reference/configs.md and docs/guides/plugins.md.
+"""
 
 from qk.quantization.spec.fake_quantize import FakeQuantizeImplBase
 from qk.quantization.spec.granularity import (

@@ -6,7 +6,7 @@ from qk.quantization._settings import Choice
 
 
 class QuantizationScheme(Choice):
-    """docs/configs.md gives the scale and zero point of each."""
+    """docs/reference/configs.md gives the scale and zero point of each."""
 
     SYMMETRIC = "symmetric"
     SYMMETRIC_WITH_CLIPPING = "symmetric_with_clipping"
