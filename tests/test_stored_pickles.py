@@ -3,6 +3,7 @@
 `python tests/test_stored_pickles.py NAME` writes today's to data/pickled/NAME.
 """
 
+import copy
 import io
 import pickletools
 import sys
@@ -79,13 +80,26 @@ def test_a_config(folder):
     assert Quantizer(nn.Linear(6, 2), loaded).prepare(X)(X).shape == (2, 1, 6, 2)
 
 
-def test_a_new_pickle_names_no_private_class_of_ours_but_the_modules():
+def test_a_new_pickle_names_no_private_module_that_the_first_release_did_not():
     torch.save(drop_ins(), file := io.BytesIO(), _use_new_zipfile_serialization=False)
     file.seek(0)
     names = {str(argument) for _ in range(4) for _, argument, _ in pickletools.genops(file)}
     assert {name.split()[0] for name in names if name.startswith("qk.")} == {
         f"qk._dropin.{module}" for module in ("constructor", "fake_quantize", "learnable", "observers")
-    }
+    } | {"qk._training.tracing"}
+
+
+class RestoresItself(qk.LearnableFakeQuantize):
+    def __setstate__(self, state):
+        vars(self).update(state)
+
+
+@pytest.mark.parametrize("observer", [qk.MinMaxObserver, tq.HistogramObserver])
+def test_a_subclass_with_its_own_setstate(observer):
+    module = RestoresItself(observer)
+    twin = copy.deepcopy(module)
+    assert_same_bits(twin(X), module(X))
+    torch.testing.assert_close(twin.state_dict(), module.state_dict(), rtol=0, atol=0)
 
 
 def write(folder):

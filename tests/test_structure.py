@@ -11,19 +11,19 @@ import qk
 
 PACKAGE = Path(qk.__file__).parent
 
-# Each package, and those that its modules may import as they load.
+# Each package, and those that it may import. The Quantizer imports deploy only on first use, as tested below.
 LAYERS = {
     "_ops": set(),
     "_capture": set(),
     "_training": {"_ops"},
     "_dropin": {"_ops", "_training"},
-    "quantization": {"_ops", "_training", "_capture"},
+    "quantization": {"_ops", "_training", "_capture", "deploy"},
     "deploy": {"_ops", "_training", "_capture", "quantization"},
 }
 
 
 def imported_packages(file):
-    for node in ast.parse(file.read_text()).body:
+    for node in ast.walk(ast.parse(file.read_text())):
         if isinstance(node, ast.ImportFrom | ast.Import):
             names = [f"{getattr(node, 'module', '')}.{alias.name}".strip(".") for alias in node.names]
             yield from (name.split(".")[1] for name in names if name.startswith("qk."))
@@ -42,6 +42,10 @@ def run(script):
 
 def test_importing_qk_installs_no_import_hook():
     run("import sys, torch; before = list(sys.meta_path); import qk; assert sys.meta_path == before")
+
+
+def test_the_lazy_names_are_listed():
+    run("import qk.quantization as q, qk; assert {*q.__all__} <= {*dir(q)} and {*qk.__all__} <= {*dir(qk)}")
 
 
 def test_a_first_prepare_and_training_load_nothing_of_deploy():

@@ -5,6 +5,7 @@ csrc/core/element.h holds the one table of element types, and csrc/plan/format.c
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +25,10 @@ class ElementType(NamedTuple):
     highest: int
     storage: torch.dtype  # of a tensor that holds one code in each element
 
+    @property
+    def is_signed(self) -> bool:
+        return self.lowest < 0
+
 
 ELEMENT_TYPES: dict[torch.dtype, ElementType] = {
     getattr(torch, name): ElementType(name, bits, lowest, highest, getattr(torch, storage))
@@ -32,6 +37,11 @@ ELEMENT_TYPES: dict[torch.dtype, ElementType] = {
 
 
 ELEMENT_DTYPES: dict[str, torch.dtype] = {element.name: dtype for dtype, element in ELEMENT_TYPES.items()}
+
+
+def first_that_holds(low: int, high: int, dtypes: Iterable[torch.dtype]) -> ElementType | None:
+    elements = (ELEMENT_TYPES[dtype] for dtype in dtypes if dtype in ELEMENT_TYPES)
+    return next((each for each in elements if each.lowest <= low and high <= each.highest), None)
 
 
 class Format(NamedTuple):

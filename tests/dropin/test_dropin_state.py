@@ -5,6 +5,7 @@ import io
 import math
 import pickle
 
+import numpy as np
 import pytest
 import torch
 import torch.ao.quantization as tq
@@ -12,6 +13,7 @@ from dropin_support import INT8, MODULES, PER_CHANNEL, assert_same_state, assert
 from torch import nn
 
 import qk
+from support import assert_same_bits
 
 each_module = pytest.mark.parametrize("cls", MODULES)
 
@@ -221,3 +223,12 @@ def test_a_parameter_cannot_be_an_observed_scale():
     with pytest.raises(TypeError, match="LearnableFakeQuantize trains it"):
         module.scale = nn.Parameter(torch.ones(1))
     assert module(torch.zeros(2)).tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("number", [np.array, lambda value: torch.tensor([value])])
+def test_an_observers_settings_may_be_set_to_arrays(number):
+    plain, module = qk.FakeQuantize(quant_min=0, quant_max=15, averaging_constant=0.5), qk.FakeQuantize()
+    module.activation_post_process.quant_max = number(15)
+    module.activation_post_process.averaging_constant = number(0.5)
+    for x in torch.randn(2, 9):
+        assert_same_bits(module(x), plain(x))

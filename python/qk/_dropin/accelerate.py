@@ -65,7 +65,7 @@ def _why_left(module: Any) -> str | None:
 
 def _convert(module: Any) -> None:
     module.__class__ = _REPLACEMENTS[type(module).__name__]
-    module._choose_stages()
+    module._stages = module._choose_stages()
     module._track_flags()
     # torch's modules follow .half(), and take whatever is assigned to them.
     module._buffers.update(scale=module.scale.float(), zero_point=module.zero_point.int())

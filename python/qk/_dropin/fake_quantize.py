@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -36,7 +37,7 @@ from qk._training.state import FLOATS, QPARAMS, replace
 from qk._training.step import observe_and_fake_quant
 from qk._training.tracing import exporting, is_on
 
-_DERIVED = ("_stages", "_real_flags", "_min_max", "_fused")  # the last two are in pickles of format 1
+_DERIVED = ("_stages", "_min_max", "_fused")  # the last two are in pickles of format 1
 
 
 class ObserverRule(Rule):
@@ -108,7 +109,7 @@ class FakeQuantize(ABC, WithArgs, FakeQuantModule):
         self.is_dynamic = getattr(self.activation_post_process, "is_dynamic", is_dynamic)
         self.ch_axis = getattr(self.activation_post_process, "ch_axis", -1)
         self.is_per_channel = self.qscheme in PER_CHANNEL
-        self._choose_stages()
+        self._stages = self._choose_stages()
         if num_channels is not None:
             check_num_channels(num_channels, self.is_per_channel)
             self._resize((num_channels,))
@@ -160,19 +161,23 @@ class FakeQuantize(ABC, WithArgs, FakeQuantModule):
             check_simulable(value)
         super().__setattr__(name, value)
         if replaces_observer:
-            self._choose_stages()
+            self._stages = self._choose_stages()
 
     def __getstate__(self) -> dict[str, Any]:
-        """Pickles are a stored format, so they hold nothing that can be worked out again."""
+        """Pickles are a stored format, so they leave out the stages, whose classes may change."""
         return {name: value for name, value in super().__getstate__().items() if name not in _DERIVED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({name: value for name, value in state.items() if name not in _DERIVED})
-        self._choose_stages()
-        self._track_flags()
+        self._stages = self._choose_stages()
 
-    def _choose_stages(self) -> None:
-        self._stages = Stages(rule=Rule() if is_min_max(self.activation_post_process) else ObserverRule())
+    @cached_property
+    def _stages(self) -> Stages:  # type: ignore[override]
+        """For a subclass whose `__setstate__` does not call this class's."""
+        return self._choose_stages()
+
+    def _choose_stages(self) -> Stages:
+        return Stages(rule=Rule() if is_min_max(self.activation_post_process) else ObserverRule())
 
     @property
     def _step(self) -> Step:  # type: ignore[override]
@@ -220,5 +225,5 @@ class FixedQParamsFakeQuantize(FakeQuantize):
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
         return self.scale, self.zero_point
 
-    def _choose_stages(self) -> None:
-        self._stages = Stages(rule=FixedRule())
+    def _choose_stages(self) -> Stages:
+        return Stages(rule=FixedRule())

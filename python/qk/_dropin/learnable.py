@@ -76,9 +76,9 @@ class LearnableFakeQuantize(FakeQuantize):
             self._shards[name] = value
         super().__setattr__(name, value)
 
-    def _choose_stages(self) -> None:
-        super()._choose_stages()
-        self._stages = Stages(rule=_LearnedRule(observed=self._stages.rule), rounder=_round_with_gradients)
+    def _choose_stages(self) -> Stages:
+        rule = _LearnedRule(observed=super()._choose_stages().rule)
+        return Stages(rule=rule, rounder=_round_with_gradients)
 
     def _usable(self, scale: Tensor, zero_point: Tensor, eps: Any = None) -> tuple[Tensor, Tensor]:
         """An optimizer's step may leave the scale negative, or the zero point out of range."""

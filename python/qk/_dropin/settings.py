@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 import warnings
+from operator import index
 from typing import Any
 
 import torch
@@ -89,8 +90,8 @@ def step_of(observer: Any) -> Step:
     qscheme, constant = observer.qscheme, observer.__dict__.get("averaging_constant")
     zero_point = symmetric_zero_point(observer) if qscheme in SYMMETRIC else None
     axis = observer.ch_axis if qscheme in PER_CHANNEL else None
-    format = Format(ANY_INTEGERS, observer.quant_min, observer.quant_max, zero_point, axis)
-    return Step(format, "extremes" if constant is None else "average", constant or 0.0)
+    format = Format(ANY_INTEGERS, index(observer.quant_min), index(observer.quant_max), zero_point, axis)
+    return Step(format, "extremes" if constant is None else "average", float(constant or 0))
 
 
 def symmetric_zero_point(observer: Any) -> int:

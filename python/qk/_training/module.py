@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from qk import _torch
+from qk import _qdq, _torch
 from qk._buffers import ExactBuffers
 from qk._training import recompute
 from qk._training.ddp import keep_ranges_local
@@ -113,8 +113,6 @@ class FakeQuantModule(ExactBuffers):
         return fake_quant(x, step, *in_use) if rounder is None else rounder(self, x, step, *in_use)
 
     def _export_to_onnx(self, x: Tensor, step: Step) -> Tensor:
-        from qk.deploy.export.qdq import fake_quantize
-
         name = self._label()
         if step.relu:
             x = x.relu()
@@ -124,7 +122,7 @@ class FakeQuantModule(ExactBuffers):
             raise RuntimeError(f"{name} finds a new range for each input, which qk cannot export to ONNX")
         if is_on(self._real_flags, "observer_enabled"):
             raise RuntimeError(f"{name}'s observer is on, which ONNX cannot express. Call disable_observer()")
-        return fake_quantize(x, step.format, *self._frozen_qparams())
+        return _qdq.fake_quantize(x, step.format, *self._frozen_qparams())
 
     def _label(self) -> str:
         return type(self).__name__

@@ -64,12 +64,10 @@ class Settings(BaseModel):
     _UNSUPPORTED: ClassVar[Mapping[str, object]] = {}
 
     def __init__(self, /, *args: Any, **fields: Any) -> None:
-        name, names = (
-            type(self).__name__,
-            [n for n, field in type(self).model_fields.items() if not field.kw_only],
-        )
+        cls = type(self)
+        names = [name for name, field in cls.model_fields.items() if not field.kw_only]
         if len(args) > len(names):
-            raise TypeError(f"{name} takes at most {len(names)} arguments, but got {len(args)}")
+            raise TypeError(f"{cls.__name__} takes at most {len(names)} arguments, but got {len(args)}")
         super().__init__(**dict(zip(names, args, strict=False)), **fields)
 
     # Nested settings come as dicts, and need not pass through here.
@@ -80,12 +78,11 @@ class Settings(BaseModel):
     def _check_keys(cls, data: Any) -> Any:
         if not isinstance(data, Mapping):
             return data
-        for key, value in data.items():
-            if key in cls._UNSUPPORTED:
-                if value not in (None, {}, [], cls._UNSUPPORTED[key]):
-                    raise key_error(key, f"qk does not support {key}={value!r}")
-            elif key not in cls.model_fields:
+        for key in (key for key in data if key not in cls.model_fields):
+            if key not in cls._UNSUPPORTED:
                 raise key_error(key, f"unknown key {key!r}{suggestion(key, cls.model_fields)}")
+            if data[key] not in (None, {}, [], cls._UNSUPPORTED[key]):
+                raise key_error(key, f"qk does not support {key}={data[key]!r}")
         return {key: value for key, value in data.items() if key in cls.model_fields}
 
     def __setstate__(self, state: dict[Any, Any]) -> None:

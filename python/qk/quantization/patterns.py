@@ -108,9 +108,8 @@ class BaseAnnotationPattern:
 
 def _matches(node: fx.Node, name: str) -> bool:
     """Whether it can be this op of a pattern. Arithmetic on the weights alone is done before deployment."""
-    is_relu6 = (
-        name == "relu6" and aten.name_of(node) == "hardtanh" and node.args[1:] == (0, 6)
-    )  # as nn.ReLU6 is
+    # nn.ReLU6 is exported as a hardtanh.
+    is_relu6 = name == "relu6" and aten.name_of(node) == "hardtanh" and node.args[1:] == (0, 6)
     is_named = aten.name_of(node) == name or is_relu6
     return is_named and aten.is_float(node) and not node.meta["constant"] and not aten.is_in_place(node)
 
@@ -138,7 +137,7 @@ class AnnotationPatternRegistry(Registry):
     _BASE = BaseAnnotationPattern
 
 
-class _BuiltInPattern(BaseAnnotationPattern):
+class _BuiltInPattern(NAryActPattern):
     """An op, then perhaps a batch norm that folds into it, then perhaps an activation."""
 
     ops: ClassVar[Collection[str]]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from qk._formats import Format
-from qk.deploy.export.qdq import QParams, node
+from qk._qdq import QParams, node
 from qk.deploy.grid import Grid
 from qk.deploy.layers import FloatLayer, IntegerLayer, StoredWeight
 from qk.deploy.ops import Add, Constant, DequantizeActivation, QuantizeActivation, Rescale, Table

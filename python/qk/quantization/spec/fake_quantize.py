@@ -27,6 +27,7 @@ class FakeQuantizeImplBase(Registry, FakeQuantModule):
     Attributes:
         spec: With its axis and calculator filled in.
         min_val: With `max_val`, the observed range: (+inf, -inf) until there is one.
+        relu: If it is set, a ReLU comes first in every call.
     """
 
     REGISTRY: ClassVar[dict[str, Any]] = {}
@@ -36,6 +37,7 @@ class FakeQuantizeImplBase(Registry, FakeQuantModule):
     min_val: Tensor
     max_val: Tensor
     qparams_calculator: QParamsCalculatorBase
+    relu = False
 
     def __init__(
         self,
@@ -84,7 +86,7 @@ class FakeQuantizeImplBase(Registry, FakeQuantModule):
         keeps_latest = not (self.is_weight or self.is_dynamic) and self._step.update == "latest"
         if keeps_latest and isinstance(x, Tensor) and x.numel() == 0:
             observe = False  # the kernel would take an empty tensor's range to be [0, 0]
-        return self._run(x, relu, observe)
+        return self._run(x, relu or self.relu, observe)
 
     def fake_quantize(self, tensor: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
         """Rounds to the grid, with a straight-through gradient. The qparams broadcast against the tensor."""
@@ -121,7 +123,7 @@ class FakeQuantizeImplBase(Registry, FakeQuantModule):
         """The scale and zero point that x would be rounded to with the observer off."""
         if not self.is_dynamic:
             return self.scale, self.zero_point
-        step = self._step_for(x)
+        step = self._step_for(x)._replace(relu=self.relu)
         state = State.unobserved(step.format.groups(x) or (1,), x.device)
         return self._stages.observe(self, x.detach(), step, state)
 

@@ -72,7 +72,6 @@ class PerChannelGranularity(QuantizationGranularity):
     """One scale for each index along `axis`, which defaults to the op's output channels."""
 
     _TYPE = "per_channel"
-    _UNSUPPORTED: ClassVar = {}
 
     axis: Integer | None = None
 
@@ -94,7 +93,6 @@ class PerBlockGranularity(QuantizationGranularity):
     """
 
     _TYPE = "per_block"
-    _UNSUPPORTED: ClassVar = {}
 
     axis: Integer | None = None
     block_size: int | tuple[int, ...]

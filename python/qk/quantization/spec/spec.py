@@ -104,19 +104,19 @@ class QuantizationSpec(Value):
 
     @property
     def quant_min(self) -> int:
-        lowest = ELEMENT_TYPES[self.dtype].lowest
-        return max(lowest, -self.quant_max) if self.qscheme == "symmetric_with_clipping" else lowest
+        clipped = self.qscheme is QuantizationScheme.SYMMETRIC_WITH_CLIPPING
+        return -self.quant_max - (not clipped) if ELEMENT_TYPES[self.dtype].is_signed else 0
 
     @property
     def quant_max(self) -> int:
-        return ELEMENT_TYPES[self.dtype].highest
+        return (1 << (self.n_bits - ELEMENT_TYPES[self.dtype].is_signed)) - 1
 
     def _extra_fields(self) -> dict[str, Any]:
-        """A subclass's own. One that it calls `rounding` or `divide` is still for its plug-ins."""
-        subclasses = set(type(self).mro()) - set(QuantizationSpec.mro())
-        declared = {name for cls in subclasses for name in inspect.get_annotations(cls)}
-        ours = QuantizationSpec.model_fields.keys() - (declared & set(Format._fields))
-        return {name: value for name, value in self if name not in ours}
+        """A subclass's own, in its order. One called `rounding` or `divide` is still for its plug-ins."""
+        subclasses = (cls for cls in type(self).mro()[::-1] if not issubclass(QuantizationSpec, cls))
+        declared = (name for cls in subclasses for name in inspect.get_annotations(cls))
+        own = type(self).model_fields.keys() - (QuantizationSpec.model_fields.keys() - Format._fields)
+        return {name: getattr(self, name) for name in declared if name in own}
 
     def _changed_fields(self) -> dict[str, Any]:
         """The fields of this class that are not at their defaults."""

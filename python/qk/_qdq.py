@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from qk._formats import ELEMENT_TYPES, Format
+from qk._formats import Format, first_that_holds
 
 _CONTAINERS = (torch.uint8, torch.int8, torch.uint16, torch.int16)
 
@@ -83,21 +83,21 @@ def fake_quantize(x: Tensor, format: Format, scale: Tensor, zero_point: Tensor) 
         raise RuntimeError(
             f"qk: the rounding is {format.rounding}, but ONNX's QuantizeLinear has only half_even"
         )
-    container = _container(format)
+    if (container := first_that_holds(format.quant_min, format.quant_max, _CONTAINERS)) is None:
+        raise RuntimeError(
+            f"qk: ONNX has no quantized type for the range [{format.quant_min}, {format.quant_max}]"
+        )
     if format.axis is not None:
         format = format._replace(axis=format.axis % x.dim())
     qparams = QParams.of(format, scale.detach(), zero_point.detach(), x.shape)
     values = _cast(x, torch.float32)
     # QuantizeLinear saturates only to its dtype. Clamping first leaves the pair adjacent, to be fused.
-    if (format.quant_min, format.quant_max) != (
-        ELEMENT_TYPES[container].lowest,
-        ELEMENT_TYPES[container].highest,
-    ):
+    if (format.quant_min, format.quant_max) != (container.lowest, container.highest):
         low, high = qparams.value_of(format.quant_min, x), qparams.value_of(format.quant_max, x)
         values = (
             torch.minimum(torch.maximum(values, low), high) if qparams.attributes else values.clamp(low, high)
         )
-    qparams = qparams._replace(zero_point=qparams.zero_point.to(container))
+    qparams = qparams._replace(zero_point=qparams.zero_point.to(container.storage))
     if torch.compiler.is_compiling():
         return _cast(qparams.dequantize(qparams.quantize(values)), x.dtype)
     return _cast(_TracedPair.apply(values, *qparams), x.dtype)
@@ -105,18 +105,6 @@ def fake_quantize(x: Tensor, format: Format, scale: Tensor, zero_point: Tensor) 
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else x.to(dtype)
-
-
-def _container(format: Format) -> torch.dtype:
-    for dtype in _CONTAINERS:
-        if (
-            ELEMENT_TYPES[dtype].lowest <= format.quant_min
-            and format.quant_max <= ELEMENT_TYPES[dtype].highest
-        ):
-            return dtype
-    raise RuntimeError(
-        f"qk: ONNX has no quantized type for the range [{format.quant_min}, {format.quant_max}]"
-    )
 
 
 class _TracedPair(Function):
