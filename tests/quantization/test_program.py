@@ -71,7 +71,26 @@ def test_every_target_has_a_runtime():
     assert {name: (each.arithmetic, each.rounding) for name, each in deploy.RUNTIMES.items()} == qk.TARGETS
 
 
-def test_bad_arguments():
+def test_setting_an_ops_target_changes_its_arithmetic(residual):
+    model, x = residual[0].finalize("xnnpack"), torch.randn(64, *IMAGE)
+    before = model(x)
+    for op in model.modules():
+        if hasattr(op, "target"):
+            op.target = "cmsis_nn"
+    assert_same_bits(model(x), residual[0].finalize("cmsis_nn")(x))
+    assert not torch.equal(model(x), before)
+
+
+def test_a_runtime_is_made_without_running_an_op():
+    """The chosen back end may have no CPU kernels, and `qk.deploy` makes its runtimes as it loads."""
+    with torch.profiler.profile() as profile:
+        deploy.Runtime("mine", "fixed", "half_up")
+    assert [event.name for event in profile.events() if "::" in event.name] == []
+
+
+def test_bad_arguments(residual):
+    with pytest.raises(ValueError, match="simulate takes the result of lower, not a TrainableGraph"):
+        deploy.simulate(residual[1])
     with pytest.raises(ValueError, match="Runtime: arithmetic is 'fixd', but must be one of"):
         dataclasses.replace(deploy.RUNTIMES["xnnpack"], arithmetic="fixd")
     with pytest.raises(ValueError, match="prepared in graph mode, not a Sequential"):

@@ -151,6 +151,7 @@ def test_finalize_warns_where_the_runtime_rounds_otherwise():
     quantizer, _ = calibrated(nn.Sequential(conv()), everywhere(rounding="half_away"))
     with pytest.warns(UserWarning, match="which xnnpack itself does not: 0\\."):
         quantizer.finalize("xnnpack")
+    quantizer, _ = calibrated(Residual(), everywhere(rounding="half_away"))
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         quantizer.finalize("cmsis_nn")

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from qk._formats import Format
 from qk._ops.functions import quantize_multiplier
 from qk.deploy.grid import INT32, Grid
-from qk.deploy.ops import GivesFloats
+from qk.deploy.ops import GivesFloats, OnRuntime
 from qk.deploy.runtimes import Runtime
 from qk.quantization._bias import accumulator_scale, bias_in_steps
 from qk.quantization._graph.layer import Layer
 
 
-class IntegerLayer(nn.Module):
+class IntegerLayer(OnRuntime):
     """An exact int32 accumulation, then `requant` with the bias.
 
     With no `output_grid` it returns the accumulators plus the bias, which lie on `accumulator_grid()`.
@@ -34,7 +34,7 @@ class IntegerLayer(nn.Module):
         runtime: Runtime,
     ) -> None:
         super().__init__()
-        self.op, self.runtime, self.target = op, runtime, runtime.name
+        self.op, self.runtime = op, runtime
         self.input_grid, self.weight_grid, self.output_grid = input_grid, weight_grid, output_grid
         self.channel_axis = 1 - weight.dim()  # from the end, since the batch is optional
         self.register_buffer("weight", weight_grid.quantize(weight.detach()).contiguous())

@@ -68,17 +68,16 @@ def _current_dtypes(prepared: TrainableGraph, graph: fx.Graph) -> dict[torch.dty
     return defaultdict(lambda: main, in_blocks | held)
 
 
-@torch.inference_mode(False)  # or no state could be loaded into the result
-@torch.no_grad()
 def lower(prepared: nn.Module, target: str | Runtime = "xnnpack") -> IntegerProgram:
     """The integer ops of a model that was prepared in graph mode, with every quantizer on."""
     if not isinstance(prepared, TrainableGraph):
         raise ValueError(
             f"lower takes a model that was prepared in graph mode, not a {type(prepared).__name__}"
         )
-    lowering = _Lowering(frozen_copy(prepared), runtime := runtime_for(target))
-    # Autocast would round a weight that the graph computes, as weight_norm does.
-    with torch.autocast(fetch(prepared, ANCHOR).device.type, enabled=False):
+    runtime, device = runtime_for(target), fetch(prepared, ANCHOR).device
+    # No state could be loaded into inference tensors. Autocast would round a weight that the graph computes.
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        lowering = _Lowering(frozen_copy(prepared), runtime)
         program = lowering.run()
     if lowering.departures:
         warnings.warn(
@@ -242,7 +241,7 @@ class _Lowering:
         module: nn.Module
         if name == "add" and aten.arguments_of(node)["alpha"] == 1:
             module = Add(x.grid, others[0].grid, stage.clamped, self.runtime)
-            self.departures += [label] if stage.grid.has_own_rounding else []
+            self._note_rounding(label, stage.grid)
         elif name in TABLES:
             module = Table(name, x.grid, stage.clamped, self.runtime)
         elif (average := average_of(node)) is None:
@@ -291,9 +290,12 @@ class _Lowering:
                 f"{name}: its output is {dtype_name(grid.dtype)}, but the target {self.runtime.name!r} "
                 f"requantizes to {bits} bits only"
             )
+        self._note_rounding(name, grid)
+        return grid
+
+    def _note_rounding(self, name: str, grid: Grid) -> None:
         if grid.has_own_rounding and grid.rounding != self.runtime.rounding:
             self.departures.append(name)
-        return grid
 
     def _evaluate(self, node: fx.Node) -> Any:
         """The value of a node that does not depend on the inputs."""

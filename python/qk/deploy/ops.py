@@ -11,10 +11,24 @@ import torch
 from torch import Tensor, nn
 
 from qk.deploy.grid import Grid
-from qk.deploy.runtimes import Runtime
+from qk.deploy.runtimes import Runtime, runtime_for
 
 
-class QuantizeActivation(nn.Module):
+class OnRuntime(nn.Module):
+    """An op whose arithmetic is its runtime's. `target` is that runtime's name, and may be set."""
+
+    runtime: Runtime
+
+    @property
+    def target(self) -> str:
+        return self.runtime.name
+
+    @target.setter
+    def target(self, name: str) -> None:
+        self.runtime = runtime_for(name)
+
+
+class QuantizeActivation(OnRuntime):
     def __init__(self, output_grid: Grid, runtime: Runtime) -> None:
         super().__init__()
         self.output_grid, self.runtime = output_grid, runtime
@@ -56,7 +70,7 @@ class DequantizeActivation(GivesFloats):
         return self.input_grid.dequantize(q, self.like.dtype)
 
 
-class Rescale(nn.Module):
+class Rescale(OnRuntime):
     """From one grid to another. With a narrowed output, it is a ReLU."""
 
     def __init__(self, input_grid: Grid, output_grid: Grid, runtime: Runtime) -> None:
@@ -67,7 +81,7 @@ class Rescale(nn.Module):
         return self.runtime.rescale(self, q)
 
 
-class Add(nn.Module):
+class Add(OnRuntime):
     def __init__(self, input_grid: Grid, other_grid: Grid, output_grid: Grid, runtime: Runtime) -> None:
         super().__init__()
         self.input_grid, self.other_grid, self.output_grid = input_grid, other_grid, output_grid
@@ -77,7 +91,7 @@ class Add(nn.Module):
         return self.runtime.add(self, a, b)
 
 
-class Table(nn.Module):
+class Table(OnRuntime):
     """Sigmoid or tanh. Entry `i` of `table` is the result for the `i`th least value of the input's dtype."""
 
     table: Tensor

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qk.deploy.grid import INT32, Grid
+from qk.deploy.ops import OnRuntime
 from qk.deploy.runtimes import Runtime
 
 
@@ -70,7 +71,7 @@ class Selection(nn.Module):
         return self.op
 
 
-class _Average(nn.Module):
+class _Average(OnRuntime):
     def __init__(self, name: str, input_grid: Grid, output_grid: Grid, runtime: Runtime) -> None:
         super().__init__()
         self.name, self.input_grid, self.output_grid, self.runtime = name, input_grid, output_grid, runtime

@@ -1,4 +1,4 @@
-"""The integer model as plain data: a list of calls, in the order in which they run."""
+"""The integer model as a list of calls, in the order in which they run."""
 
 from __future__ import annotations
 

@@ -32,6 +32,8 @@ class IntegerModel(GraphModel):
 
 def simulate(program: IntegerProgram) -> nn.Module:
     """A module that runs the program, behind the signature of the user's forward. It shares the ops."""
+    if not isinstance(program, IntegerProgram):
+        raise ValueError(f"simulate takes the result of lower, not a {type(program).__name__}")
     return assemble(program, lambda op: op)
 
 

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from qk._ops.functions import requant
+from qk._ops.native import _C
+from qk._ops.table import OPS
 from qk.deploy.runtimes.fma import fma
 
 if TYPE_CHECKING:
@@ -31,9 +33,11 @@ class Runtime:
     output_dtypes: ClassVar[tuple[torch.dtype, ...]] = (torch.int8, torch.uint8, torch.int16)
 
     def __post_init__(self) -> None:
+        """Asks the planner, and runs no op: the chosen back end may have no CPU kernels."""
+        op, empty = OPS["requant.scalar"], _C.View(0, "int32", "cpu", -1, [0], [1])
+        options = {"arithmetic": self.arithmetic, "rounding": self.rounding}
         try:
-            empty = torch.empty(0, dtype=torch.int32, device="cpu")
-            torch.ops.qk.requant(empty, 1.0, 0, 1.0, 0, arithmetic=self.arithmetic, rounding=self.rounding)
+            op.make_job(op.bind((empty, 1.0, 0, 1.0, 0), options))
         except RuntimeError as error:
             raise ValueError(str(error).replace("qk.requant", type(self).__name__)) from None
 
