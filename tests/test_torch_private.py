@@ -70,7 +70,13 @@ def defined_names(file):
 def test_no_other_file_uses_private_torch():
     files = [file for file in PACKAGE.rglob("*.py") if file.name != "_torch.py"]
     ours = {name for file in files for name in defined_names(file)}
-    ours |= {*MODULE_HOOKS, "_asdict", "_fields", "_replace"}  # the last three are a NamedTuple's
+    ours |= {
+        *MODULE_HOOKS,
+        "_asdict",
+        "_field_defaults",
+        "_fields",
+        "_replace",
+    }  # the last three are a NamedTuple's
     assert {(file.name, use) for file in files for use in private_uses(file, ours)} == set()
     assert {"_getframe", "_schema", "meta_path"} <= set(private_uses(PACKAGE / "_torch.py", ours))
 
@@ -118,7 +124,12 @@ def test_direct_call():
 
 
 def test_direct_apply():
-    assert _torch.direct_apply(Probe)(leaf(), int, int).grad_fn.name() == "ProbeBackward"
+    class Double(Function):
+        forward = backward = staticmethod(lambda ctx, x: x * 2)
+
+    y = _torch.direct_apply(Double)(x := leaf())
+    assert y.grad_fn.name() == "DoubleBackward"
+    assert torch.autograd.grad(y.sum(), x)[0].unique().item() == 2
 
 
 def test_in_forward_ad():
@@ -127,9 +138,17 @@ def test_in_forward_ad():
         assert _torch.in_forward_ad()
 
 
-def test_in_torch_func():
-    assert not _torch.in_torch_func()
-    assert torch.func.vmap(lambda x: x * _torch.in_torch_func())(torch.ones(1)).item() == 1
+def test_is_transformed():
+    assert not _torch.is_transformed()
+    assert torch.func.vmap(lambda x: x * _torch.is_transformed())(torch.ones(1)).item() == 1
+    with forward_ad.dual_level():
+        assert _torch.is_transformed()
+    assert (
+        torch.jit.trace(lambda x: x * int(_torch.is_transformed()), torch.ones(1), check_trace=False)(
+            torch.ones(1)
+        )
+        == 1
+    )
 
 
 def test_in_backward():
@@ -293,3 +312,14 @@ def test_after_import(tmp_path, monkeypatch):
     importlib.import_module("imported_later")
     _torch.after_import("imported_later", lambda module: seen.append(module.value + 1))
     assert seen == [3, 4]
+
+
+def test_when_cuda_starts(monkeypatch):
+    calls, queued = [], []
+    monkeypatch.setattr(torch.cuda, "_queued_calls", queued)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    _torch.when_cuda_starts(calls.clear)
+    assert [callback for callback, _ in queued] == [calls.clear]
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    _torch.when_cuda_starts(lambda: calls.append("now"))
+    assert calls == ["now"]

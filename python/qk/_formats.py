@@ -69,9 +69,8 @@ class Format(NamedTuple):
     def name(self) -> str:
         """How it crosses an op's schema. The axis and block size go beside it, as they describe shapes."""
         fields = self._fields_but("axis", "block_size").items()
-        return ",".join(
-            [self.element.name, *(f"{key}={value}" for key, value in fields if value is not None)]
-        )
+        changed = (f"{key}={value}" for key, value in fields if value != self._field_defaults.get(key))
+        return ",".join([self.element.name, *changed])
 
     @property
     def options(self) -> dict[str, Any]:

@@ -37,6 +37,7 @@ ALIASES = {
     "below_in_place": "torch._C:_AutoDispatchBelowADInplaceOrView",
     "function_modes": "torch.overrides:_get_current_function_mode_stack",
     "HigherOrderOperator": "torch._ops:HigherOrderOperator",
+    "increment_version": "torch._C:_increment_version",
     "OpOverload": "torch._ops:OpOverload",
     "pytree": "torch.utils._pytree",
     "SympyPrinter": "torch.utils._sympy.printers:PythonPrinter",
@@ -73,7 +74,11 @@ def direct_call(op: Any) -> Callable[..., Any]:
 
 
 def direct_apply(function: type[Function]) -> Callable[..., Any]:
-    """`function.apply` without the part that serves torch.func, which takes longer than a small kernel."""
+    """`function.apply` without the part that serves torch.func, which takes longer than a small kernel.
+
+    It also spares each backward pass the search for `function.backward`, which must be a plain one.
+    """
+    function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
     return super(Function, function).apply  # type: ignore[misc, no-any-return]
 
 
@@ -81,8 +86,10 @@ def in_forward_ad() -> bool:
     return forward_ad._current_level >= 0
 
 
-def in_torch_func() -> bool:
-    return torch._C._are_functorch_transforms_active()
+def is_transformed() -> bool:
+    """By forward-mode differentiation, torch.func or torch.jit.trace."""
+    transforms = torch._C._are_functorch_transforms_active()
+    return transforms or forward_ad._current_level >= 0 or torch._C._is_tracing()
 
 
 def in_backward() -> bool:
@@ -113,8 +120,12 @@ def hooks_saved_tensors() -> bool:
 
 
 def may_be_checkpointed() -> bool:
-    """A quick test, with no false negatives."""
-    return hooks_saved_tensors() or in_backward() or _in_function_forward()
+    """A quick test, with no false negatives. Every call of a module makes it, so it calls no helper."""
+    return (
+        torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+        or torch._C._current_graph_task_id() != -1
+        or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    )
 
 
 class Regions(NamedTuple):
@@ -304,7 +315,12 @@ def _first_line_outside(folder: str, frames: Iterable[tuple[str, int | None, str
     return found
 
 
-# Imports.
+# Start-up.
+
+
+def when_cuda_starts(callback: Callable[[], None]) -> None:
+    """Calls back now if torch has started CUDA, and otherwise before it makes its first CUDA tensor."""
+    torch.cuda._lazy_call(callback)
 
 
 def after_import(name: str, callback: Callable[[ModuleType], None]) -> None:

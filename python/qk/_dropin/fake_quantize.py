@@ -124,7 +124,7 @@ class FakeQuantize(ABC, WithArgs, FakeQuantModule):
         # The commonest call needs no sizing, and takes a short cut: a small tensor's time is mostly Python.
         if self._stages.fused and not self.is_per_channel and isinstance(x, Tensor) and may_fuse():
             observer: Any = self._modules["activation_post_process"]
-            if (step := step_of(observer)).format.axis is None and x.dtype in FLOATS:
+            if (step := step_of(observer, eager=True)).format.axis is None and x.dtype in FLOATS:
                 keep_ranges_local()
                 own, seen = self._buffers, observer._buffers
                 state = (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 import warnings
+from functools import lru_cache
 from operator import index
 from typing import Any
 
@@ -85,13 +86,27 @@ def check_simulable(observer: Any) -> None:
         raise ValueError(f"averaging_constant is {constant}, but must be in [0, 1]")
 
 
-def step_of(observer: Any) -> Step:
-    """For a min/max observer. It is read at each call, as scripts change these attributes in training."""
+def _make_step(low: int, high: int, zero_point: int | None, axis: int | None, constant: float | None) -> Step:
+    format = Format(ANY_INTEGERS, low, high, zero_point, axis)
+    return Step(format, "extremes" if constant is None else "average", constant or 0.0)
+
+
+_known_step = lru_cache(maxsize=1024)(_make_step)
+
+
+def step_of(observer: Any, *, eager: bool = False) -> Step:
+    """For a min/max observer. It is read at each call, as scripts change these attributes in training.
+
+    An `eager` call reuses an equal step. torch.compile would warn of the cache.
+    """
     qscheme, constant = observer.qscheme, observer.__dict__.get("averaging_constant")
-    zero_point = symmetric_zero_point(observer) if qscheme in SYMMETRIC else None
-    axis = observer.ch_axis if qscheme in PER_CHANNEL else None
-    format = Format(ANY_INTEGERS, index(observer.quant_min), index(observer.quant_max), zero_point, axis)
-    return Step(format, "extremes" if constant is None else "average", float(constant or 0))
+    return (_known_step if eager else _make_step)(
+        index(observer.quant_min),
+        index(observer.quant_max),
+        symmetric_zero_point(observer) if qscheme in SYMMETRIC else None,
+        observer.ch_axis if qscheme in PER_CHANNEL else None,
+        None if constant is None else float(constant),
+    )
 
 
 def symmetric_zero_point(observer: Any) -> int:

@@ -25,14 +25,12 @@ from qk._training.state import (
     size_range,
 )
 from qk._training.step import State, Step, fake_quant, observe_and_fake_quant
-from qk._training.tracing import RealFlags, exporting, exporting_to_onnx, is_on, is_traced
+from qk._training.tracing import RealFlags, exporting, exporting_to_onnx, is_on
 
 
 def may_fuse() -> bool:
     """Whether this is a plain eager call: nothing traces it, transforms it, or will repeat it."""
-    return not (
-        is_traced() or _torch.may_be_checkpointed() or _torch.in_forward_ad() or _torch.in_torch_func()
-    )
+    return not (torch.compiler.is_compiling() or _torch.may_be_checkpointed() or _torch.is_transformed())
 
 
 class FakeQuantModule(ExactBuffers):

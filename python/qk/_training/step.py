@@ -116,13 +116,16 @@ class _Direct(NamedTuple):
     step: Callable[..., Any]
     straight_through: Callable[..., Any]
     apply: Callable[..., Any]
+    increment_version: Callable[..., Any]
 
 
 @cache
 def _direct() -> _Direct:
     """A small tensor's step is mostly Python, so the fused path skips torch's wrappers."""
-    ops = (_torch.direct_call(OPS[name].overload) for name in ("_observe_fake_quant", "_straight_through"))
-    return _Direct(*ops, _torch.direct_apply(_Fused))  # type: ignore[call-arg]
+    step, masked = (
+        _torch.direct_call(OPS[name].overload) for name in ("_observe_fake_quant", "_straight_through")
+    )
+    return _Direct(step, masked, _torch.direct_apply(_Fused), _torch.increment_version)
 
 
 @lru_cache(maxsize=1024)
@@ -137,6 +140,7 @@ def observe_and_fake_quant(x: Tensor, step: Step, state: tuple[Any, ...], enable
     """`observe` and then `fake_quant`, in one kernel, for an eager call. `state` has a State's fields."""
     with_mask = x.requires_grad and torch.is_grad_enabled()
     arguments = (*state, enabled, with_mask, *_fused_options(step))
-    y: Tensor = _direct().apply(x, arguments) if with_mask else _direct().step(x, *arguments)[0]
-    torch.autograd.graph.increment_version(state[:4])
+    fused, _, apply, increment_version = _direct()
+    y: Tensor = apply(x, arguments) if with_mask else fused(x, *arguments)[0]
+    increment_version(state[:4])
     return y
