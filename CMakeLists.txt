@@ -78,8 +78,10 @@ set(CMAKE_SKIP_RPATH ON)  # `import torch` has loaded its libraries by the time 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 pybind11_add_module(_C NO_EXTRAS csrc/python/module.cpp csrc/python/plan.cpp csrc/torch/schemas.cpp csrc/torch/cpu.cpp)
+list(JOIN CMAKE_CUDA_ARCHITECTURES " " architectures)
 target_compile_definitions(_C PRIVATE QK_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
-                                      QK_CUDA_VERSION="${CMAKE_CUDA_COMPILER_VERSION}" QK_WHY_NO_CUDA="${QK_WHY_NO_CUDA}")
+                                      QK_CUDA_VERSION="${CMAKE_CUDA_COMPILER_VERSION}" QK_WHY_NO_CUDA="${QK_WHY_NO_CUDA}"
+                                      QK_CUDA_ARCHITECTURES="${architectures}")
 target_link_libraries(_C PRIVATE qk_ops qk_cpu)
 install(TARGETS _C LIBRARY DESTINATION .)
 
@@ -88,6 +90,7 @@ if(QK_CUDA)
   file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu)
   add_library(qk_cuda MODULE ${cuda_sources} csrc/torch/cuda.cpp)
   target_compile_definitions(qk_cuda PRIVATE USE_CUDA)
+  target_include_directories(qk_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   target_link_libraries(qk_cuda PRIVATE qk_ops ${TORCH_CUDA})
   install(TARGETS qk_cuda LIBRARY DESTINATION .)
 endif()

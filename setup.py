@@ -41,10 +41,18 @@ def find_nvcc() -> str | None:
     return shutil.which(os.environ.get("CUDACXX", "nvcc"), path=search_path)
 
 
-def cuda_architectures() -> str:
+def default_architectures(nvcc: str) -> list[str]:
+    """Machine code serves its whole major version, and the PTX any later card that has none of its own."""
+    known = subprocess.check_output([nvcc, "--list-gpu-code"], text=True).split()
+    wanted = {"sm_75": "7.5", "sm_80": "8.0", "sm_90": "9.0+PTX", "sm_100": "10.0", "sm_120": "12.0"}
+    return [entry for code, entry in wanted.items() if code in known]
+
+
+def cuda_architectures(nvcc: str) -> str:
     """TORCH_CUDA_ARCH_LIST in CMake's spelling: "8.0;9.0+PTX" is "80-real;90"."""
+    asked = os.environ.get("TORCH_CUDA_ARCH_LIST", "").replace(";", " ").split()
     architectures = []
-    for entry in (os.environ.get("TORCH_CUDA_ARCH_LIST") or "8.0 9.0+PTX").replace(";", " ").split():
+    for entry in asked or default_architectures(nvcc):
         match = re.fullmatch(r"(\d+)\.(\d[af]?)(\+PTX)?", entry)
         if match is None:
             raise RuntimeError(
@@ -75,7 +83,7 @@ def cuda_options(torch_dir: Path) -> dict[str, str]:
         return {
             "QK_CUDA": "ON",
             "CMAKE_CUDA_COMPILER": str(nvcc),
-            "CMAKE_CUDA_ARCHITECTURES": cuda_architectures(),
+            "CMAKE_CUDA_ARCHITECTURES": cuda_architectures(str(nvcc)),
         }
     if asked == "1":
         raise RuntimeError(f"QK_CUDA is 1, but {reason}")

@@ -1,5 +1,6 @@
 """Choosing a back end, and loading the CUDA one."""
 
+import re
 import types
 
 import pytest
@@ -91,3 +92,60 @@ def test_a_cuda_library_that_does_not_load_is_not_passed_over(monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "13.1")
     with pytest.raises(ImportError, match=r"CUDA library did not load: .*libqk_cuda\.so"):
         native._load_cuda()
+
+
+@pytest.fixture
+def with_card(monkeypatch):
+    """Pretends that qk was built for some architectures, and that there is one card."""
+
+    def pretend(architectures, capability):
+        monkeypatch.setattr(native, "_C", types.SimpleNamespace(CUDA_ARCHITECTURES=architectures))
+        monkeypatch.setattr(native, "CUDA_MISSING", None)
+        monkeypatch.setattr(native, "CUDA_MISMATCH", False)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: capability)
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: "Tesla T4")
+
+    yield pretend
+    monkeypatch.undo()
+    backends._choose(backends.chosen_backend())
+
+
+@pytest.mark.parametrize(
+    ("architectures", "served", "unserved"),
+    [
+        ("80-real", [(8, 0), (8, 9)], [(7, 5), (9, 0)]),
+        ("86-real", [(8, 6), (8, 9)], [(8, 0)]),
+        ("75-real 90", [(7, 5), (9, 0), (11, 0), (12, 1)], [(7, 0), (8, 0)]),
+        ("90a", [(9, 0)], [(10, 0)]),
+        ("100a-real", [(10, 0)], [(10, 3)]),
+        ("100f", [(10, 0), (10, 3)], [(12, 0)]),
+    ],
+)
+def test_which_cards_a_build_serves(with_card, architectures, served, unserved):
+    for card in served + unserved:
+        with_card(architectures, card)
+        assert (backends.why_missing("native", "cuda") is None) == (card in served), card
+
+
+def test_a_card_that_the_build_does_not_serve_goes_to_triton_and_says_so(with_card, monkeypatch):
+    def cuda_is_routed_through_python():
+        return bool(
+            re.search(r"^CUDA: registered at .*\.py", torch._C._dispatch_dump("qk::quant"), re.MULTILINE)
+        )
+
+    monkeypatch.setattr(backends.importlib.util, "find_spec", lambda name: object())
+    with_card("80-real 90", (8, 6))
+    backends._check_cards()
+    assert not cuda_is_routed_through_python()
+
+    with_card("80-real 90", (7, 5))
+    backends._check_cards()
+    with pytest.warns(
+        UserWarning, match=r"using Triton .* not built for the Tesla T4; .* with 7\.5 in TORCH"
+    ):
+        assert call_as_if_on("cuda", monkeypatch) == "triton"
+    with qk.use_backend("native"), pytest.raises(RuntimeError, match=r"'native' cannot run, as .* Tesla T4"):
+        call_as_if_on("cuda", monkeypatch)
+    assert cuda_is_routed_through_python()

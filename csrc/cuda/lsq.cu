@@ -62,8 +62,14 @@ __device__ __forceinline__ void add_member(const Streams& s, int64_t index,
 }
 
 // A thread has only two loads in flight, so there must be many. Left to choose, the compiler spills for more.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 750
+constexpr int kResidentBlocks = 4;  // all that fit on Turing
+#else
+constexpr int kResidentBlocks = 5;
+#endif
+
 template <class Real, int kCount>
-__global__ void __launch_bounds__(kBlockThreads, sizeof(Real) == 4 ? 5 : 1)
+__global__ void __launch_bounds__(kBlockThreads, sizeof(Real) == 4 ? kResidentBlocks : 1)
     sum_chunks(const __grid_constant__ Pass a) {
   const Chunks::Share share = a.chunks.share();
   const Lsq<Integers<Real>> formula(behind_gate(a.options, a.gate));

@@ -15,6 +15,7 @@ namespace py = pybind11;
 PYBIND11_MODULE(_C, module) {
   module.attr("COMPILER") = QK_COMPILER;
   module.attr("CUDA_VERSION") = QK_CUDA_VERSION;
+  module.attr("CUDA_ARCHITECTURES") = QK_CUDA_ARCHITECTURES;
   module.attr("WHY_NO_CUDA") = QK_WHY_NO_CUDA;
 
   module.def("isas", [] {

@@ -105,6 +105,10 @@ class Unboxed {
   size_t tensor_count_ = 0, string_count_ = 0, list_count_ = 0;
 };
 
+// A tensor argument, which is null if it is optional and absent.
+inline const View* view_of(const View& argument) { return &argument; }
+inline const View* view_of(const View* argument) { return argument; }
+
 // The tensor behind an argument of an Unboxed.
 inline const Tensor& tensor_of(const View& argument) { return *static_cast<const Tensor*>(argument.owner); }
 

@@ -24,6 +24,8 @@ void launch(const Job& job, Device, int64_t fresh_bytes) {
   cpu::run(job, {thread_count, parallel_for});
 }
 
+bool is_capturing(Device) { return false; }
+
 STABLE_TORCH_LIBRARY_IMPL(qk, CPU, library) { register_kernels(library); }
 
 }  // namespace qk

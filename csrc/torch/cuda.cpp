@@ -1,5 +1,7 @@
 // The CUDA back end, on torch's current stream. It is a library of its own because it needs libtorch_cuda.
 
+#include <cuda_runtime_api.h>
+
 #include <memory>
 
 #include "cuda/run.h"
@@ -15,17 +17,28 @@ auto guard_device(int index) {
       guard, aoti_torch_delete_cuda_guard);
 }
 
+cuda::Stream current_stream(Device device) {
+  void* stream;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device.index, &stream));
+  return static_cast<cuda::Stream>(stream);
+}
+
 }  // namespace
 
 void launch(const Job& job, Device device, int64_t) {
   const auto guard = guard_device(device.index);
-  void* stream;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device.index, &stream));
 
   // torch's allocator will not reuse this on the stream until the kernels queued here have run.
   const int64_t bytes[] = {cuda::workspace_bytes(job)}, strides[] = {1};
   const Tensor workspace = bytes[0] > 0 ? Tensor::allocate(bytes, strides, DType::kUInt8, device) : Tensor();
-  cuda::run(job, workspace ? workspace.mutable_data() : nullptr, static_cast<cuda::Stream>(stream));
+  cuda::run(job, workspace ? workspace.mutable_data() : nullptr, current_stream(device));
+}
+
+bool is_capturing(Device device) {
+  const auto guard = guard_device(device.index);
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  cudaStreamIsCapturing(current_stream(device), &status);  // the launch reports any error
+  return status != cudaStreamCaptureStatusNone;
 }
 
 STABLE_TORCH_LIBRARY_IMPL(qk, CUDA, library) { register_kernels(library); }

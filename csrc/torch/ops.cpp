@@ -5,6 +5,7 @@
 #include "plan/result.h"
 #include "torch/backend.h"
 #include "torch/boxing.h"
+#include "torch/cuda_graphs.h"
 
 namespace qk {
 namespace {
@@ -47,6 +48,7 @@ void launch_into(Job& job, const Tensor& result, Device device, bool fresh) {
 
 // A pass that writes only the mask, so that an overflow leaves the output untouched.
 void check_overflow(Job job, const Tensor& x) {
+  expect_may_wait(x.view().device);
   const DType dtype = std::exchange(job.streams.out_dtype, DType::kNone);
   Tensor mask = attach_mask(job, x);
   launch(job, x.view().device, 0);
@@ -88,8 +90,7 @@ void kernel_into(const Tensor& out, const Arguments& a) {
   std::array<const View*, 1 + kMaxParams> inputs{};
   size_t count = 0;
   Arguments::fields(a, [&]<class T>(std::string_view, const T& field) {
-    if constexpr (std::is_same_v<T, View>) inputs.at(count++) = &field;
-    if constexpr (std::is_same_v<T, const View*>) inputs.at(count++) = field;
+    if constexpr (kIsTensor<T>) inputs.at(count++) = view_of(field);
   });
   plan::expect_out(Arguments::kSignature.name, job, out.view(), inputs);
   run(job, tensor_of(a.x), out);
@@ -176,13 +177,17 @@ Tensor kernel(const plan::AddDeqReluArguments& arguments) {
 
 template <class Arguments>
 void boxed(StableIValue* stack, uint64_t, uint64_t) {
-  box(stack, kernel(Unboxed<Arguments>(stack).arguments()));
+  const Unboxed<Arguments> unboxed(stack);
+  warn_of_frozen_values(unboxed.arguments());
+  box(stack, kernel(unboxed.arguments()));
 }
 
 template <class Arguments>
 void boxed_into(StableIValue* stack, uint64_t, uint64_t) {
   const Tensor out(torch::stable::detail::to<AtenTensorHandle>(stack[0]));
-  kernel_into(out, Unboxed<Arguments>(stack + 1).arguments());
+  const Unboxed<Arguments> unboxed(stack + 1);
+  warn_of_frozen_values(unboxed.arguments());
+  kernel_into(out, unboxed.arguments());
 }
 
 }  // namespace

@@ -3,6 +3,7 @@ from typing import Any
 
 COMPILER: str
 CUDA_VERSION: str  # of the toolkit that built libqk_cuda.so; empty if there is none
+CUDA_ARCHITECTURES: str  # as CMake spells them: "80-real 90" is sm_80, sm_90, and sm_90's PTX
 WHY_NO_CUDA: str
 ELEMENT_TYPES: list[tuple[str, int, int, int, str]]  # name, bits, lowest, highest, storage
 ROUNDINGS: list[str]

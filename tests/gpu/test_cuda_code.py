@@ -57,8 +57,9 @@ def test_the_library_loads_and_registers_every_op():
 
 
 def test_the_default_architectures():
-    assert set(re.findall(r"sm_\d+", dump("-lelf"))) == {"sm_80", "sm_90"}
+    assert set(re.findall(r"sm_\d+", dump("-lelf"))) == {"sm_75", "sm_80", "sm_90", "sm_100", "sm_120"}
     assert set(re.findall(r"sm_\d+", dump("-lptx"))) == {"sm_90"}
+    assert _C.CUDA_ARCHITECTURES == "75-real 80-real 90 100-real 120-real"
 
 
 @pytest.mark.parametrize("formula", HOT + READ_ONLY)

@@ -98,6 +98,36 @@ def test_a_captured_graph_replays_with_new_data_and_parameters():
         assert_all_same(replay(), every_op(*static))
 
 
+def test_numbers_are_captured_without_a_warning(recwarn):
+    x = torch.randn(300)
+    replay = captured(lambda: qk.quant(x, 0.1, 3))
+    assert not [each for each in recwarn if "qk" in str(each.message)]
+    x.normal_()
+    assert_same_bits(replay(), qk.quant(x, 0.1, 3))
+
+
+def test_capturing_a_cpu_parameter_warns():
+    x, scale = torch.randn(300), torch.tensor(0.1, device="cpu")
+    with pytest.warns(UserWarning, match="qk.quant: scale is on the CPU, so the CUDA graph will replay"):
+        captured(lambda: torch.ops.qk.quant(x, scale))
+
+
+def test_capturing_a_check_for_overflow_is_refused():
+    x = torch.zeros(300, dtype=torch.int32)
+    with pytest.raises(RuntimeError, match="overflow='raise' waits for the GPU"):
+        captured(lambda: qk.requant(x, 1.0, 0, 1.0, 0, clamp=False, overflow="raise"))
+
+
+@pytest.mark.parametrize(
+    "kind", [float, lambda value: torch.tensor(value, device="cpu")], ids=["number", "cpu"]
+)
+def test_reduce_overhead_follows_a_new_scale(kind):
+    torch.compiler.reset()
+    x, compiled = torch.randn(300), torch.compile(qk.fake_quant, mode="reduce-overhead")
+    for value in (0.1, 0.2, 0.3, 0.4, 0.5, 0.6):  # it warms up and records before it replays
+        assert_same_bits(compiled(x, kind(value)), qk.fake_quant(x, kind(value)))
+
+
 @pytest.mark.parametrize("granularity", GRANULARITIES, ids=str)
 def test_a_captured_step_obeys_its_switches(granularity):
     x, observing, quantizing = torch.randn(40, 6, 64), flag(1), flag(1)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from qk._formats import ELEMENT_TYPES
+from qk._ops.cuda_graphs import is_being_captured
 from qk._ops.plan import dtype_name
 from qk._ops.results import expect_out_like
 from qk._ops.table import OPS
@@ -20,44 +21,57 @@ def _is_a(value: object, kinds: type | tuple[type, ...]) -> bool:
     return isinstance(value, kinds) and not isinstance(value, bool)
 
 
-def _as_tensor(op: str, name: str, value: Any, *, real: bool) -> Tensor:
-    """A number as one element on the CPU, with no loss. An int counts as a float if `real`."""
+def _device_for_numbers(x: object) -> torch.device | str:
+    """A launch reads a number from the CPU, so a CUDA graph would keep its old value. Then it goes to x's."""
+    if isinstance(x, Tensor) and not x.is_cpu and (torch.compiler.is_compiling() or is_being_captured(x)):
+        return x.device
+    return "cpu"
+
+
+def _as_tensor(op: str, name: str, value: Any, x: object, *, real: bool) -> Tensor:
+    """A number as one element, with no loss. An int counts as a float if `real`."""
     if not _is_a(value, (float, int, torch.SymFloat, torch.SymInt, numbers.Real)):
         raise RuntimeError(
             f"qk.{op}: {name} is of type {type(value).__name__}, but must be a number or a tensor"
         )
     is_int = not _is_a(value, float) and _is_a(value, (int, torch.SymInt, numbers.Integral))
     whole = is_int and not real
-    dtype = torch.int64 if whole else torch.float64
+    dtype, device = torch.int64 if whole else torch.float64, _device_for_numbers(x)
     if torch.compiler.is_compiling():
         # A product keeps the number symbolic, where a constructor would compile again for each new value.
-        return torch.ones((), dtype=dtype, device="cpu").mul(value)
+        return torch.ones((), dtype=dtype, device=device).mul(value)
     if is_int and not -(2**63) <= value < 2**63:
         raise RuntimeError(f"qk.{op}: {name} is {value}, but an int must fit 64 bits")
-    return torch.scalar_tensor(value if whole else float(value), dtype=dtype, device="cpu")
+    return torch.scalar_tensor(value if whole else float(value), dtype=dtype, device=device)
 
 
-def as_scale(op: str, name: str, value: Tensor | float) -> Tensor:
-    return value if isinstance(value, Tensor) else _as_tensor(op, name, value, real=True)
+def as_scale(op: str, name: str, value: Tensor | float, x: Tensor | None = None) -> Tensor:
+    return value if isinstance(value, Tensor) else _as_tensor(op, name, value, x, real=True)
 
 
-def as_integer(op: str, name: str, value: Tensor | float) -> Tensor:
+def as_integer(op: str, name: str, value: Tensor | float, x: Tensor | None = None) -> Tensor:
     """A float stays one, for the op to take or refuse."""
-    return value if isinstance(value, Tensor) else _as_tensor(op, name, value, real=False)
+    return value if isinstance(value, Tensor) else _as_tensor(op, name, value, x, real=False)
 
 
-def as_zero_point(op: str, name: str, value: Tensor | float | None) -> Tensor | None:
-    return None if value is None else as_integer(op, name, value)
+def as_zero_point(op: str, name: str, value: Tensor | float | None, x: Tensor | None = None) -> Tensor | None:
+    return None if value is None else as_integer(op, name, value, x)
 
 
-def as_bias(op: str, name: str, value: Tensor | int | None) -> Tensor | None:
+def as_bias(op: str, name: str, value: Tensor | int | None, x: Tensor | None = None) -> Tensor | None:
     if value is None or isinstance(value, Tensor):
         return value
     if not _is_a(value, (int, numbers.Integral)) or not -(2**31) <= value < 2**31:
         raise RuntimeError(
             f"qk.{op}: {name} is {value!r}, but must be an int32 tensor, or an int that fits one"
         )
-    return as_integer(op, name, value).to(torch.int32)
+    return as_integer(op, name, value, x).to(torch.int32)
+
+
+def _beside(x: Tensor, value: Any) -> Any:
+    """A parameter of one element may be on the CPU. A compiler knows not to capture a copy from there."""
+    stays_behind = isinstance(value, Tensor) and value.is_cpu and not x.is_cpu and value.numel() == 1
+    return value.to(x.device) if stays_behind else value
 
 
 def expect_dtype(
@@ -112,7 +126,10 @@ def call(op: str, out: Tensor | None, *args: Any, **kwargs: Any) -> Tensor:
     if not isinstance(args[0], Tensor):
         raise RuntimeError(f"qk.{op}: the input is of type {type(args[0]).__name__}, but must be a tensor")
     tracing = torch.compiler.is_compiling()
-    if not tracing:  # torch takes longer to parse an argument than to fill in its default
+    if tracing:
+        kwargs = {name: _beside(args[0], value) for name, value in kwargs.items()}
+        args = tuple(_beside(args[0], value) for value in args)
+    else:  # torch takes longer to parse an argument than to fill in its default
         defaults = OPS[op].defaults
         kwargs = {name: value for name, value in kwargs.items() if value is not defaults[name]}
     if out is None:

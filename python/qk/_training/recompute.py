@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from qk import _torch
+from qk._ops.cuda_graphs import is_being_captured
 from qk._training.ddp import keep_ranges_local
 from qk._training.tracing import exporting
 
@@ -79,8 +80,7 @@ def _unless_repeated(observer_enabled: Tensor, name: Tensor) -> Tensor:
     if call.repeated is not None:
         return torch.zeros_like(observer_enabled)
     # A CUDA graph is replayed in both passes, and its replay runs no Python.
-    capturing = observer_enabled.is_cuda and torch.cuda.is_current_stream_capturing()
-    if call.first_passes and capturing and _torch.in_cuda_graph_trees():
+    if call.first_passes and is_being_captured(observer_enabled) and _torch.in_cuda_graph_trees():
         warnings.warn(
             "qk: a checkpointed function was compiled with CUDA graphs, which will observe its input twice. "
             "Compile around the checkpoint, or without CUDA graphs",

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qk import _torch
 from qk._ops import native
 from qk._ops.backends import reference
 from qk._ops.backends.kernels import Outputs, kernels
@@ -41,7 +42,7 @@ def why_missing(backend: str, device: str) -> str | None:
     if device not in ("cpu", "cuda"):
         return f"it has no kernels for {device}"
     if backend == "native":
-        return native.CUDA_MISSING if device == "cuda" else None
+        return (native.CUDA_MISSING or native.why_unserved()) if device == "cuda" else None
     if importlib.util.find_spec("triton") is None:
         return "the triton package is not installed"
     if device == "cpu" and not interpreting_triton():
@@ -94,23 +95,28 @@ def _choose(backend: str | None) -> None:
     global _chosen, _overrides
     _chosen, _overrides = backend, None  # a library takes its kernels with it
     _usable.clear()
-    if backend in (None, "native"):
-        return
     _overrides = torch.library.Library("qk", "IMPL")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        _register(_overrides, "CPU")
-        _register(_overrides, "CUDA")
+        if backend not in (None, "native"):
+            _register(_overrides, "CPU")
+        if backend not in (None, "native") or native.CUDA_MISMATCH:
+            _register(_overrides, "CUDA")
+
+
+def _check_cards() -> None:
+    """Runs as CUDA starts, and so before any op. Asking at import would break a later fork."""
+    if reason := native.why_unserved():
+        native.CUDA_MISSING, native.CUDA_MISMATCH = reason, True
+        _choose(_chosen)
 
 
 def _expect_available(backend: str, source: str) -> None:
     if backend not in BACKENDS:
         raise RuntimeError(f"{source}: the back end is {backend!r}, but must be one of {', '.join(BACKENDS)}")
-    reasons = [why_missing(backend, device) for device in ("cpu", "cuda")]
-    if all(reasons):
+    if (on_cpu := why_missing(backend, "cpu")) and (on_cuda := why_missing(backend, "cuda")):
         raise RuntimeError(
-            f"{source}: the back end {backend!r} is not available. "
-            f"On the CPU, {reasons[0]}. On CUDA, {reasons[1]}"
+            f"{source}: the back end {backend!r} is not available. On the CPU, {on_cpu}. On CUDA, {on_cuda}"
         )
 
 
@@ -136,6 +142,8 @@ def chosen_backend() -> str | None:
 
 
 _register(native.LIBRARY, "CompositeExplicitAutograd")
+if native.CUDA_MISSING is None:
+    _torch.when_cuda_starts(_check_cards)
 if _from_environment := os.environ.get("QK_BACKEND", "").lower():
     _expect_available(_from_environment, "QK_BACKEND")
     _choose(_from_environment)

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
+from qk._ops.cuda_graphs import check_replayable, is_being_captured
 from qk._ops.plan import Call, plan, view
 from qk._ops.results import empty_mask
 from qk._ops.table import OPS, Op
@@ -56,6 +57,8 @@ def _laid_out(call: Call) -> Call:
 def _launch(run: Run, call: Call, outputs: Outputs) -> None:
     if call.job.size == 0:
         return
+    if is_being_captured(call.inputs[0]):
+        check_replayable(call)
     call = _laid_out(call)
     if call.job.overflow == "raise":  # a first pass, so that an overflow leaves the output untouched
         x = call.inputs[0]
