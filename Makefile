@@ -9,7 +9,7 @@ NATIVE_SOURCES := $(shell find csrc -type f) CMakeLists.txt setup.py pyproject.t
 CXX_FILES := $(shell find csrc tests bench conformance -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: build demo test test-integration test-slow lint format bench bench-compare conformance sanitize emulate \
-        test-install test-wheel test-triton test-gpu-code gpu-check clean
+        test-install test-wheel test-oldest test-triton test-gpu-code gpu-check clean
 
 $(VENV)/requirements: requirements-dev.txt tests/requirements.txt
 	$(PYTHON) -m venv $(VENV)
@@ -116,16 +116,32 @@ test-wheel: $(CUDA_VENV)/qk
 	$(CPU_VENV)/bin/pip install -q --no-deps --force-reinstall build/wheel/*.whl
 	$(CPU_VENV)/bin/pytest -q $(OP_TESTS)
 
+# The same wheel, under the oldest torch that qk supports and the Triton that comes with that.
+OLDEST_VENV := build/venv-oldest
+
+$(OLDEST_VENV)/requirements:
+	$(PYTHON) -m venv $(OLDEST_VENV)
+	$(OLDEST_VENV)/bin/pip install -q --no-compile torch==2.11.0 triton==3.6.0 numpy pytest hypothesis
+	touch $@
+
+test-oldest: $(OLDEST_VENV)/requirements $(CUDA_VENV)/qk
+	$(OLDEST_VENV)/bin/pip install -q --no-deps --force-reinstall build/wheel/*.whl
+	$(OLDEST_VENV)/bin/pytest -q $(OP_TESTS) tests/gpu/test_triton_compile.py
+	TRITON_INTERPRET=1 $(OLDEST_VENV)/bin/python -m qk check
+
 # --- The GPU back ends. Only gpu-check needs a GPU.
 
 test-triton: $(CUDA_VENV)/qk
 	TRITON_INTERPRET=1 $(CUDA_VENV)/bin/pytest -q --backends triton-interpreter -m 'on_backend and not slow and not integration'
 
 test-gpu-code: $(CUDA_VENV)/qk
-	$(CUDA_VENV)/bin/pytest -q tests/gpu/test_cuda_code.py tests/gpu/test_triton_compile.py
+	$(CUDA_VENV)/bin/pytest -q tests/gpu/test_check.py tests/gpu/test_cuda_code.py tests/gpu/test_triton_compile.py
+
+flag = $(if $(2),--$(1) $(2))
 
 gpu-check:
-	PYTHON=$(PYTHON) tests/gpu/check.sh $(STAGES)
+	@PYTHONPATH="bench:$$PYTHONPATH" $(PYTHON) tests/gpu/check.py $(call flag,stages,$(STAGES)) $(call flag,backends,$(BACKENDS)) \
+	  $(call flag,logs,$(LOGS)) $(call flag,seconds,$(LIMIT)) $(call flag,wheels,$(WHEELS))
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info python/qk/*.so
