@@ -19,7 +19,6 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from results import Run
 from verdict import Outcome, verdict
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -181,7 +180,7 @@ def main() -> int:
     logs.mkdir(parents=True, exist_ok=True)
     for name in (*STAGES, *(f"test-{backend}" for backend in arguments.backends)):
         (logs / f"{name}.log").unlink(missing_ok=True)
-    (speeds := logs / "bench.json").unlink(missing_ok=True)
+    (logs / "bench.json").unlink(missing_ok=True)
 
     runner = Runner(logs)
     if arguments.wheels:
@@ -189,8 +188,7 @@ def main() -> int:
         runner.python("wheels", "build", end, *install, *sorted(arguments.wheels.resolve().glob("*.whl")))
     run_stages(runner, end, list(arguments.stages), list(arguments.backends))
 
-    results = Run.load(speeds).results if speeds.exists() and speeds.stat().st_size else []
-    lines = verdict(runner.outcomes, results, logs)
+    lines = verdict(runner.outcomes, logs)
     report = {"verdict": lines, "commands": [asdict(outcome) for outcome in runner.outcomes]}
     (logs / "verdict.json").write_text(json.dumps(report, indent=1), encoding="utf-8")
     print(*lines, sep="\n")

@@ -8,8 +8,9 @@ import time
 
 import pytest
 
-OPTIONAL = "coreai_opt|matplotlib|onnx|onnxruntime|onnxscript|pydantic|sklearn|torchao|tqdm|transformers|yaml"
-MISSING = re.compile(rf"ModuleNotFoundError: No module named '({OPTIONAL})'")
+OPTIONAL = "coreai_opt matplotlib onnx onnxruntime onnxscript pydantic safetensors sklearn torchao tqdm"
+OPTIONAL += " transformers yaml"
+MISSING = re.compile(rf"ModuleNotFoundError: No module named '({OPTIONAL.replace(' ', '|')})'")
 IS_WORKER = "PYTEST_XDIST_WORKER" in os.environ
 
 
@@ -31,6 +32,9 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_teardown(item):
+    benchmark = getattr(item, "funcargs", {}).get("benchmark")
+    if benchmark and benchmark.extra_info:  # pytest-benchmark writes its own file only at the end
+        record(row=benchmark.extra_info)
     if time.time() > float(os.environ["QK_CHECK_DEADLINE"]):
         item.session.shouldstop = "out of time"
 

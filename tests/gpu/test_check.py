@@ -33,7 +33,7 @@ def test_many(n):
     if n % 2: raise RuntimeError(f"{n} values differ")
 """
     outcome = run_tests(runner, source, "-n1")
-    status, missing, many, crash, last = verdict([outcome], [], runner.logs)
+    status, missing, many, crash, last = verdict([outcome], runner.logs)
     assert status.startswith("FAILED") and status.endswith("21 failed, 20 passed, 1 skipped")
     assert missing.startswith("NOT TESTED: all that needs pydantic")
     assert many.startswith("20 x RuntimeError: ") and "test_it.py::test_many[" in many
@@ -47,6 +47,17 @@ def test_pytest_winds_down_at_the_deadline(runner, monkeypatch, options):
     outcome = run_tests(runner, "@pytest.mark.parametrize('n', range(9))\ndef test(n): pass", *options)
     assert (outcome.word, outcome.not_run) == ("UNFINISHED", 8)
     assert outcome.status is not None
+
+
+def test_the_rows_that_were_timed_survive_a_crash(runner):
+    row = Result("", "first", "", 1, False, "cuda", 2.0, {"copy": 1.0}, {}, {}, 1, "")
+    source = f"""
+@pytest.fixture
+def benchmark(): return type("Benchmark", (), {{"extra_info": {vars(row)}}})
+def test_first(benchmark): pass
+def test_second(): os.abort()
+"""
+    assert run_tests(runner, source, "-pno:benchmark").rows == [row]
 
 
 def test_a_hang_is_killed_with_its_children(runner):
@@ -85,7 +96,7 @@ def test_the_verdict_has_30_lines_and_the_worst_rows():
         Result("", f"row {n}", "", 1, False, "cuda", n, {"copy": 1}, {}, {"copy": 1.1}, 1, "")
         for n in (1, 2, 4, 3)
     ]
-    lines = verdict([Outcome("test", 1, 0, "", 99, failures)], rows, Path("logs"))
+    lines = verdict([Outcome("test", 1, 0, "", 99, failures, rows)], Path("logs"))
     assert len(lines) == 30 and lines[-1] == "FAILED. The logs are in logs"
     assert lines[1:4] == [
         "cuda: median 42% of the floor's speed, 3 of 4 rows miss a target",

@@ -24,11 +24,14 @@ class Outcome:
     last_line: str
     collected: int = 0
     tests: dict[str, dict[str, str]] = field(default_factory=dict)
+    rows: list[Result] = field(default_factory=list)  # of the benchmark
 
     def read(self, records: Path) -> None:
         for record in map(json.loads, records.read_text(encoding="utf-8").splitlines()):
             if "collected" in record:
                 self.collected = record["collected"]
+            elif "row" in record:
+                self.rows.append(Result(**record["row"]))
             else:
                 self.tests[record.pop("test")] = record  # a teardown's failure replaces the call's pass
 
@@ -81,13 +84,13 @@ def _failures(outcomes: list[Outcome]) -> list[str]:
     return [f"{len(group)} x {group[0][1][:80]} | {group[0][0]}" for group in groups]
 
 
-def verdict(outcomes: list[Outcome], results: list[Result], folder: Path) -> list[str]:
+def verdict(outcomes: list[Outcome], folder: Path) -> list[str]:
     skips = {reason for outcome in outcomes for reason in outcome.reasons("skipped").values()}
     missing = sorted({found[1] for reason in skips if (found := re.fullmatch(r"needs (\w+)", reason))})
     lines = [
         *map(str, outcomes),
         *([f"NOT TESTED: all that needs {', '.join(missing)}. WHEELS= can bring them."] if missing else []),
-        *_speeds(results),
+        *_speeds([row for outcome in outcomes for row in outcome.rows]),
         *_failures(outcomes),
     ]
     words = {outcome.word for outcome in outcomes}
