@@ -51,7 +51,13 @@ def resolves(link, page):
     return destination.exists() and (not anchor or anchor in anchors(destination))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in read(page)], ids=name_of)
+def with_examples():
+    """The guides train and export whole models."""
+    for page in (page for page in PAGES if "```python" in read(page)):
+        yield pytest.param(page, marks=[pytest.mark.integration] if page.parent.name == "guides" else [])
+
+
+@pytest.mark.parametrize("page", list(with_examples()), ids=name_of)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # guides write files
     namespace = {}

@@ -40,14 +40,17 @@ def run(script):
     subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
 
 
+@pytest.mark.integration
 def test_importing_qk_installs_no_import_hook():
     run("import sys, torch; before = list(sys.meta_path); import qk; assert sys.meta_path == before")
 
 
+@pytest.mark.integration
 def test_the_lazy_names_are_listed():
     run("import qk.quantization as q, qk; assert {*q.__all__} <= {*dir(q)} and {*qk.__all__} <= {*dir(qk)}")
 
 
+@pytest.mark.integration
 def test_a_first_prepare_and_training_load_nothing_of_deploy():
     run("""
 import sys, torch, qk
