@@ -24,8 +24,17 @@ from verdict import Outcome, verdict
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build/gpu"
 STAGES = ("build", "check", "bench", "test", "large", "sanitize")
-GPU_BACKENDS = ("cuda", "triton")
+GPU_BACKENDS = {"cuda": "native", "triton": "triton"}
 WIND_DOWN = 15  # seconds for pytest to finish its test and write its report, before it is killed
+
+# `python -m qk check` passes over a back end that is missing, which here is a failure.
+CHECK = """
+import sys
+from qk._cli import check, info
+from qk._ops.backends import why_missing
+info.run()
+sys.exit(check.run() or next(filter(None, (why_missing(kind, "cuda") for kind in sys.argv[1:])), 0))
+"""
 
 
 class Runner:
@@ -90,10 +99,9 @@ def build(runner: Runner, deadline: float, backends: list[str]) -> None:
     runner.python("build, no CUDA", "build", deadline, *command, QK_CUDA="0", **env)
 
 
-def check(runner: Runner, deadline: float) -> None:
-    runner.python(
-        "check", "check", deadline, "-c", "from qk._cli import check, info; info.run(); exit(check.run())"
-    )
+def check(runner: Runner, deadline: float, backends: list[str]) -> None:
+    kinds = [GPU_BACKENDS[name] for name in backends if name in GPU_BACKENDS]
+    runner.python("check", "check", deadline, "-c", CHECK, *kinds)
 
 
 def bench(runner: Runner, deadline: float, backends: list[str]) -> None:
@@ -148,7 +156,7 @@ def run_stages(runner: Runner, end: float, stages: list[str], backends: list[str
     if runner.outcomes[-1].status != 0 or not backends:
         return
     if "check" in stages:
-        check(runner, share_of_the_rest("check", 0.25))
+        check(runner, share_of_the_rest("check", 0.25), backends)
     if "bench" in stages:  # alone, and before the tests, which can use up any amount of time
         bench(runner, share_of_the_rest("bench", 0.4), backends)
     rest: list[tuple[str, Callable[..., None], tuple[object, ...]]] = [
