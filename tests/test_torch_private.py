@@ -234,18 +234,30 @@ def test_in_cuda_graph_trees():
     assert not _torch.in_cuda_graph_trees()
 
 
-def test_saved_by_compiler():
+def test_compiler_may_repeat():
+    def probe(x):
+        return x + _torch.compiler_may_repeat()
+
+    def function(x):
+        return probe(x), checkpoint(probe, x, use_reentrant=False), torch.vmap(probe)(x)
+
+    results = torch.compile(function, backend="eager", fullgraph=True)(torch.zeros(1, requires_grad=True))
+    assert [result.item() for result in results] == [0, 1, 1]
+    torch.compiler.reset()
+    with torch._functorch.config.patch(activation_memory_budget=0.5):
+        assert torch.compile(probe, backend="eager", fullgraph=True)(torch.zeros(1)) == 1
+
+
+@pytest.mark.parametrize(("inputs", "kept"), [(True, ["sin", "cos"]), (False, ["cos"])])
+def test_saved_by_compiler(inputs, kept):
     def function(x):
         x = x.exp().sin()
-        with _torch.saved_by_compiler():
+        with _torch.saved_by_compiler(inputs):
             x = x.cos()
         return x.neg()
 
     nodes = make_fx(function)(torch.ones(1)).graph.nodes
-    assert [node.name for node in nodes if node.meta.get("recompute") is CheckpointPolicy.MUST_SAVE] == [
-        "sin",
-        "cos",
-    ]
+    assert [node.name for node in nodes if node.meta.get("recompute") is CheckpointPolicy.MUST_SAVE] == kept
 
 
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")

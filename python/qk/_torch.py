@@ -194,6 +194,19 @@ def runs_for_real(function: _Function) -> _Function:
     return function
 
 
+@runs_for_real
+def compiler_may_repeat() -> bool:
+    """Whether the code that torch.compile is tracing may run again in the backward pass.
+
+    It may under a memory budget, and in the body of a checkpoint. A torch.cond or a vmap counts as one too.
+    """
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._functorch import config
+
+    in_subgraph = len(InstructionTranslator.current_tx().output.tracers) > 1
+    return in_subgraph or is_transformed() or config.activation_memory_budget < 1
+
+
 def never_compile_alone(function: Callable[..., Any]) -> None:
     """The compiler may still inline it, which `torch.compiler.disable` would forbid."""
     frames = torch._C._dynamo.eval_frame
@@ -211,8 +224,8 @@ def in_cuda_graph_trees() -> bool:
 
 
 @contextmanager
-def saved_by_compiler() -> Iterator[None]:
-    """Has a compiled checkpoint keep, and not recompute, the ops recorded inside and their inputs."""
+def saved_by_compiler(inputs: bool = True) -> Iterator[None]:
+    """Has the compiler keep, and not recompute, the ops recorded inside, and by default their inputs."""
     from torch.utils.checkpoint import CheckpointPolicy
 
     tracing = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
@@ -220,7 +233,7 @@ def saved_by_compiler() -> Iterator[None]:
     before = len(nodes)
     yield
     for node in islice(reversed(nodes), len(nodes) - before):
-        for source in (node, *node.all_input_nodes):
+        for source in (node, *node.all_input_nodes) if inputs else (node,):
             call: fx.Node = source.args[0] if source.target is operator.getitem else source
             if call.op == "call_function":
                 for kept in (call, *(user for user in call.users if user.target is operator.getitem)):

@@ -1,10 +1,12 @@
 """Under activation checkpointing, outputs, gradients and state are those of the plain model."""
 
 import copy
+import re
 from functools import partial
 
 import pytest
 import torch
+import torch._functorch.config
 import torch.ao.quantization as tq
 from dropin_support import INT8, MODULES, PER_CHANNEL, assert_same_state, range_of
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -206,3 +208,56 @@ def test_compiled_and_learnable(place):
         "outside": lambda function: compiled(lambda x: checkpointed(function, False)(x)),
     }
     assert_as_plain(wraps[place], warmed_up(qk.LearnableFakeQuantize), calls=2)
+
+
+def kernels_of(function):
+    """The ops that read the input in one step of training, after a first that may compile."""
+    x = torch.linspace(0, 3, 40, requires_grad=True)
+    function(x).sum().backward()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        function(x).sum().backward()
+    readers = ("qk::observe", "qk::_observe_fake_quant", "qk::_fake_quant_with_mask")
+    return [event.name.removeprefix("qk::") for event in profile.events() if event.name in readers]
+
+
+def compiled(function):
+    torch.compiler.reset()
+    return torch.compile(function, backend="aot_eager", fullgraph=True)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "passes"),
+    [
+        (compiled, 1),
+        (partial(checkpointed, reentrant=False), 2),
+        (partial(checkpointed, reentrant=True), 2),
+        (lambda function: checkpointed(compiled(function), False), 2),
+    ],
+    ids=["compiled", "non-reentrant", "reentrant", "compiled in a checkpoint"],
+)
+def test_each_pass_is_the_fused_kernel(wrap, passes):
+    module = warmed_up()
+    assert kernels_of(wrap(lambda x: module(x).sin())) == ["_observe_fake_quant"] * passes
+
+
+@pytest.mark.parametrize("cls", [qk.FakeQuantize, qk.LearnableFakeQuantize])
+def test_a_compiler_that_saves_memory_does_not_observe_again(cls):
+    with torch._functorch.config.patch(activation_memory_budget=0.01):
+        assert_as_plain(compiled, warmed_up(cls), calls=2)
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("in_checkpoint", [False, True])
+def test_inductor_writes_the_input_once(in_checkpoint):
+    from torch._inductor.utils import run_and_get_code
+
+    module, x = warmed_up(), torch.randn(4321, requires_grad=True)
+
+    def function(x):
+        return module(x.relu() * 2)
+
+    torch.compiler.reset()
+    step = torch.compile(lambda x: checkpointed(function, False)(x)) if in_checkpoint else torch.compile(function)
+    with torch.compiler.config.patch(force_disable_caches=True):
+        _, (forward, *_) = run_and_get_code(step, x)
+    assert len(re.findall(r"empty_strided_cpu\(\(4321, \), \(1, \), torch.float32", forward)) == 1

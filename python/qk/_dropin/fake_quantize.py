@@ -32,7 +32,7 @@ from qk._dropin.unset import unset_qparams
 from qk._formats import Format
 from qk._training import FakeQuantModule, FixedRule, Rule, Stages, State, Step
 from qk._training.ddp import keep_ranges_local
-from qk._training.module import may_fuse
+from qk._training.module import is_plain_call
 from qk._training.state import FLOATS, QPARAMS, replace
 from qk._training.step import observe_and_fake_quant
 from qk._training.tracing import exporting, is_on
@@ -122,7 +122,7 @@ class FakeQuantize(ABC, WithArgs, FakeQuantModule):
 
     def forward(self, x: Tensor) -> Tensor:
         # The commonest call needs no sizing, and takes a short cut: a small tensor's time is mostly Python.
-        if self._stages.fused and not self.is_per_channel and isinstance(x, Tensor) and may_fuse():
+        if self._stages.fused and not self.is_per_channel and isinstance(x, Tensor) and is_plain_call():
             observer: Any = self._modules["activation_post_process"]
             if (step := step_of(observer, eager=True)).format.axis is None and x.dtype in FLOATS:
                 keep_ranges_local()

@@ -113,10 +113,11 @@ def _refuse_tangents(*tensors: Tensor | None) -> None:
         raise RuntimeError("qk.fake_quant: forward-mode differentiation is not supported; use backward")
 
 
-def _in_place(op: Any, x: Tensor, *args: Any, **options: Any) -> None:
+def marks_state_changed(op: Any, x: Tensor, *args: Any, **options: Any) -> Any:
     with _torch.below_in_place():
-        op(x, *args, **options)
+        results = op(x, *args, **options)
     torch.autograd.graph.increment_version(args[: len(STATE)])  # a kernel on the stable ABI cannot
+    return results
 
 
 for _op in OPS.values():
@@ -125,6 +126,6 @@ for _op in OPS.values():
     elif _op.autograd != "warn":
         LIBRARY.impl(_op.name, torch.library.fallthrough_kernel, "Autograd")
     if _op.autograd == "in_place":
-        LIBRARY.impl(_op.name, partial(_in_place, _op.overload), "ADInplaceOrView")
+        LIBRARY.impl(_op.name, partial(marks_state_changed, _op.overload), "ADInplaceOrView")
     if _op.out_name:
         LIBRARY.impl(_op.out_name, torch.library.fallthrough_kernel, "Autograd")

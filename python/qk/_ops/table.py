@@ -80,3 +80,7 @@ OPS = {
         Op("add_deq_relu", lambda a: results.like(a["a"], torch.float16), inputs=("a", "b")),
     )
 }
+
+# By default Inductor gives each custom op a copy of its input, with the strides that eager code would have.
+# This op has no result that depends on them, so it can share the buffer of the `fake_quant` after it.
+OPS["observe"].overload.tags.append(torch.Tag.flexible_layout)

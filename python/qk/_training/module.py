@@ -28,9 +28,20 @@ from qk._training.step import State, Step, fake_quant, observe_and_fake_quant
 from qk._training.tracing import RealFlags, exporting, exporting_to_onnx, is_on
 
 
-def may_fuse() -> bool:
+def is_plain_call() -> bool:
     """Whether this is a plain eager call: nothing traces it, transforms it, or will repeat it."""
     return not (torch.compiler.is_compiling() or _torch.may_be_checkpointed() or _torch.is_transformed())
+
+
+def _may_fuse() -> bool:
+    """Whether any other call can still be one kernel.
+
+    A checkpoint inside compiled code cannot. The compiler has to see the rounding as an op of its own, so
+    that it can repeat that alone.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        return not _torch.compiler_may_repeat()
+    return not _torch.is_transformed()
 
 
 class FakeQuantModule(ExactBuffers):
@@ -84,8 +95,8 @@ class FakeQuantModule(ExactBuffers):
         step = self._step_for(x)
         if relu:
             step = step._replace(relu=True)
-        fused = self._stages.fused and may_fuse()
-        if exported := not fused and exporting():
+        plain = is_plain_call()
+        if exported := not plain and exporting():
             if exporting_to_onnx():
                 return self._export_to_onnx(x, step)
             self._expect_sized()
@@ -94,9 +105,11 @@ class FakeQuantModule(ExactBuffers):
             return x.relu() if step.relu else x
         if not observing and state.enabled is not None:
             state = state._replace(enabled=torch.zeros_like(state.enabled))
-        if fused:
+        if self._stages.fused and plain:
             keep_ranges_local()
             return observe_and_fake_quant(x, step, state, self._buffers["fake_quant_enabled"])
+        if self._stages.fused and not exported and _may_fuse():
+            return recompute.fused_step(x, step, state, self.fake_quant_enabled)
 
         # From here on the ops are public ones, as an exported program's must be. They are the same in a
         # checkpoint's two passes, as selective checkpointing and compiled code require.

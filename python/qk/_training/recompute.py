@@ -3,24 +3,30 @@
 Each checkpointed region gets a tape. The first pass writes each call's scale, zero point and flag on it, and
 a recomputation reads them back in order.
 
-Both steps are ops, so that compiled code takes them each time that it runs.
+That is done inside ops, so that compiled code does it each time that it runs. The fused step is one op. Any
+other has one before it observes, and one after.
 """
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from qk import _torch
+from qk._ops.autograd import Masked, marks_state_changed
 from qk._ops.cuda_graphs import is_being_captured
+from qk._ops.table import OPS
 from qk._training.ddp import keep_ranges_local
+from qk._training.step import State, Step, fused_options
 from qk._training.tracing import exporting
 
 _InUse = tuple[Tensor, Tensor, Tensor]  # a call's scale, zero point and flag
+_FUSED = OPS["_observe_fake_quant"]
 
 
 def may_repeat() -> bool:
@@ -70,17 +76,16 @@ def _locate(module: int) -> _Position:
     return _Position(first_passes)
 
 
-# In both ops, one of the module's buffers names it. With a number, no two could share compiled code.
+# In each op, one of the module's buffers names it. With a number, no two could share compiled code.
 
 
-def _unless_repeated(observer_enabled: Tensor, name: Tensor) -> Tensor:
-    """The observer's flag, but off in a recomputation."""
+def _before_observing(name: Tensor) -> _Position:
     keep_ranges_local()  # the one place where compiled code can
     call = _locate(id(name))
     if call.repeated is not None:
-        return torch.zeros_like(observer_enabled)
+        return call
     # A CUDA graph is replayed in both passes, and its replay runs no Python.
-    if call.first_passes and is_being_captured(observer_enabled) and _torch.in_cuda_graph_trees():
+    if call.first_passes and is_being_captured(name) and _torch.in_cuda_graph_trees():
         warnings.warn(
             "qk: a checkpointed function was compiled with CUDA graphs, which will observe its input twice. "
             "Compile around the checkpoint, or without CUDA graphs",
@@ -92,7 +97,51 @@ def _unless_repeated(observer_enabled: Tensor, name: Tensor) -> Tensor:
             "follow. If this repeats an earlier call, its input is observed twice and may round differently",
             stacklevel=2,
         )
-    return observer_enabled.clone()
+    return call
+
+
+def _fused_step(*args: Any) -> Any:
+    """`_observe_fake_quant`, whose arguments these are. A recomputation only rounds, as it did at first."""
+    a = _FUSED.bind(args, {})
+    name = a["fake_quant_enabled"]
+    call = _before_observing(name)
+    if call.repeated is not None:
+        a["scale"], a["zero_point"], a["fake_quant_enabled"] = call.repeated.read(id(name), call.reader)
+        a["enabled"] = torch.zeros_like(name)
+    results = _FUSED.overload(*a.values())
+    for snapshots in call.first_passes:
+        snapshots.append(copies(a["scale"], a["zero_point"], a["fake_quant_enabled"]))
+    return results
+
+
+class _FusedStep(Masked):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, args: tuple[Any, ...]) -> Any:  # type: ignore[override]
+        # A second run would move the range again, so the compiler must not choose one to save memory.
+        with _torch.saved_by_compiler(inputs=False), _torch.below_autograd():
+            y, mask = _step(x, *args)
+        ctx.mark_non_differentiable(mask)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(mask)
+        ctx.strides = y.stride()
+        return y, mask
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, _: None) -> Any:  # type: ignore[override]
+        return None if grad is None else Masked.backward(ctx, grad)[0], None
+
+
+def fused_step(x: Tensor, step: Step, state: State, enabled: Tensor) -> Tensor:
+    """`observe_and_fake_quant`, for a call that may be repeated."""
+    with_mask = x.requires_grad and torch.is_grad_enabled()
+    y: Tensor = _step(x, *state, enabled, with_mask, *fused_options(step))[0]
+    return y
+
+
+def _unless_repeated(observer_enabled: Tensor, name: Tensor) -> Tensor:
+    """The observer's flag, but off in a recomputation."""
+    repeated = _before_observing(name).repeated is not None
+    return torch.zeros_like(observer_enabled) if repeated else observer_enabled.clone()
 
 
 def _as_at_first(scale: Tensor, zero_point: Tensor, enabled: Tensor) -> _InUse:
@@ -136,6 +185,13 @@ def _define(schema: str, kernel: Any, autograd: Any, fake: Any) -> Any:
     return getattr(torch.ops.qk, name).default
 
 
+_step = _define(
+    str(_torch.schema_of(_FUSED.overload)).replace(f"qk::{_FUSED.name}", "_repeatable_step"),
+    _fused_step,
+    lambda x, *args: _FusedStep.apply(x, args),
+    _FUSED.overload,
+)
+_LIBRARY.impl("_repeatable_step", partial(marks_state_changed, _step), "ADInplaceOrView")
 unless_repeated = _define(
     "_unless_repeated(Tensor observer_enabled, Tensor name) -> Tensor",
     _unless_repeated,

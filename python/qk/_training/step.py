@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache, lru_cache
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from qk._ops.table import OPS
 
 _observe = OPS["observe"].overload
 _gated_fake_quant = OPS["gated_fake_quant"].overload
+_FUSED_OPTIONS = tuple(dropwhile(lambda name: name != "format", OPS["_observe_fake_quant"].defaults))
 
 
 class Step(NamedTuple):
@@ -128,18 +130,19 @@ def _direct() -> _Direct:
     return _Direct(step, masked, _torch.direct_apply(_Fused), _torch.increment_version)
 
 
-@lru_cache(maxsize=1024)
-def _fused_options(step: Step) -> tuple[Any, ...]:
+def fused_options(step: Step) -> tuple[Any, ...]:
     """The fused op's arguments from `format` on."""
     named = {**step.format.options, **step._asdict(), "format": step.format.name}
-    names = list(OPS["_observe_fake_quant"].defaults)
-    return tuple(named[name] for name in names[names.index("format") :])
+    return tuple(named[name] for name in _FUSED_OPTIONS)
+
+
+_cached_options = lru_cache(maxsize=1024)(fused_options)
 
 
 def observe_and_fake_quant(x: Tensor, step: Step, state: tuple[Any, ...], enabled: Any) -> Tensor:
     """`observe` and then `fake_quant`, in one kernel, for an eager call. `state` has a State's fields."""
     with_mask = x.requires_grad and torch.is_grad_enabled()
-    arguments = (*state, enabled, with_mask, *_fused_options(step))
+    arguments = (*state, enabled, with_mask, *_cached_options(step))
     fused, _, apply, increment_version = _direct()
     y: Tensor = apply(x, arguments) if with_mask else fused(x, *arguments)[0]
     increment_version(state[:4])
