@@ -4,6 +4,7 @@ PYTHON ?= python3
 VENV := .venv
 IN_VENV := PATH="$(CURDIR)/$(VENV)/bin:$$PATH"
 unexport MAKEFLAGS  # Ninja would try to join a job server that it has not been handed
+unexport PYTHONDONTWRITEBYTECODE  # the large environments are compiled only as far as they are imported
 
 NATIVE_SOURCES := $(shell find csrc -type f) CMakeLists.txt setup.py pyproject.toml
 CXX_FILES := $(shell find csrc tests bench conformance -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
@@ -97,10 +98,11 @@ CUDA_VENV := build/venv-cuda
 CPU_VENV := build/venv-cpu
 # These need nothing of qk's but torch.
 OP_TESTS := $(filter-out $(addprefix tests/test_,bench_report.py cli.py docs.py public.py stored%.py structure.py),$(wildcard tests/test_*.py))
+IN_INTERPRETER := --backends triton-interpreter -m 'on_backend and not slow and not integration'
 
 $(CUDA_VENV)/requirements: tests/requirements.txt
 	$(PYTHON) -m venv $(CUDA_VENV)
-	$(CUDA_VENV)/bin/pip install -q torch==2.14.1 -r $<
+	$(CUDA_VENV)/bin/pip install -q --no-compile torch==2.14.1 -r $<
 	touch $@
 
 $(CUDA_VENV)/qk: $(CUDA_VENV)/requirements $(NATIVE_SOURCES) $(shell find python triton_kernels -name '*.py')
@@ -127,15 +129,16 @@ $(OLDEST_VENV)/requirements:
 test-oldest: $(OLDEST_VENV)/requirements $(CUDA_VENV)/qk
 	$(OLDEST_VENV)/bin/pip install -q --no-deps --force-reinstall build/wheel/*.whl
 	$(OLDEST_VENV)/bin/pytest -q $(OP_TESTS) tests/gpu/test_triton_compile.py
-	TRITON_INTERPRET=1 $(OLDEST_VENV)/bin/python -m qk check
+	TRITON_INTERPRET=1 $(OLDEST_VENV)/bin/pytest -q $(IN_INTERPRETER) $(OP_TESTS)
 
 # --- The GPU back ends. Only gpu-check needs a GPU.
 
 test-triton: $(CUDA_VENV)/qk
-	TRITON_INTERPRET=1 $(CUDA_VENV)/bin/pytest -q --backends triton-interpreter -m 'on_backend and not slow and not integration'
+	TRITON_INTERPRET=1 $(CUDA_VENV)/bin/pytest -q $(IN_INTERPRETER)
 
 test-gpu-code: $(CUDA_VENV)/qk
 	$(CUDA_VENV)/bin/pytest -q tests/gpu/test_check.py tests/gpu/test_cuda_code.py tests/gpu/test_triton_compile.py
+	PYTHONPATH=tests/gpu $(CUDA_VENV)/bin/python tests/gpu/counts/count.py
 
 flag = $(if $(2),--$(1) $(2))
 

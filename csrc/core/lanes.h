@@ -72,6 +72,30 @@ QK_INLINE T at_most(T value, T bound) {
   return bound < value ? bound : value;
 }
 
+// The other way round: a NaN `value` gives the bound.
+template <class F>
+QK_INLINE F lesser_number(F value, F bound) {
+  return select(value < bound, value, bound);
+}
+template <class F>
+QK_INLINE F greater_number(F value, F bound) {
+  return select(value > bound, value, bound);
+}
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+// One instruction in place of two. Like NEON's, these rank -0 below +0, which no formula's result shows.
+QK_INLINE float at_least(float value, float bound) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(bound));
+  return value;
+}
+QK_INLINE float at_most(float value, float bound) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(bound));
+  return value;
+}
+QK_INLINE float lesser_number(float value, float bound) { return fminf(value, bound); }
+QK_INLINE float greater_number(float value, float bound) { return fmaxf(value, bound); }
+#endif
+
 template <std::floating_point T>
 QK_INLINE T nearest_even(T value) {
   return std::rint(value);

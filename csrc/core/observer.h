@@ -17,8 +17,8 @@ struct Range {
 
   // A NaN in `other` changes nothing.
   QK_INLINE void merge(const Range& other) {
-    min = select(other.min < min, other.min, min);
-    max = select(other.max > max, other.max, max);
+    min = lesser_number(other.min, min);
+    max = greater_number(other.max, max);
   }
 
   // Takes in x, if it is finite. The sum turns an infinity into NaN, and -0 into +0, so that the order in

@@ -13,13 +13,14 @@ namespace qk::cuda {
 
 class Chunks {
  public:
-  explicit Chunks(const Reduction& r) : groups_(r.groups) {
+  Chunks(const Reduction& r, DType dtype) : groups_(r.groups) {
     // Whichever are neighbours in memory go to neighbouring threads.
-    const auto up_to_a_warp = [](int64_t count) -> int64_t {
-      return std::bit_ceil<uint64_t>(std::min<int64_t>(count, kWarp));
+    const auto up_to = [](int64_t most, int64_t count) -> int64_t {
+      return std::bit_ceil<uint64_t>(std::min(count, most));
     };
-    const int64_t abreast = r.members_are_neighbours ? 1 : up_to_a_warp(r.groups);
-    const int64_t least = r.members_are_neighbours ? up_to_a_warp(r.members) : 1;
+    const int member_bytes = r.per_member * size_of(dtype);
+    const int64_t abreast = r.members_are_neighbours ? 1 : up_to(kWarp, r.groups);
+    const int64_t least = r.members_are_neighbours ? up_to(kSectorBytes / member_bytes, r.members) : 1;
     const int64_t shares = r.members / kLeastTurns;
     const int64_t lanes = std::bit_floor<uint64_t>(std::clamp(shares, least, kBlockThreads / abreast));
     count_ = std::max<int64_t>(1, std::min(kEnoughThreads / r.groups, shares) / lanes);
@@ -36,15 +37,17 @@ class Chunks {
 
   // A thread's members are `first`, and every `step`th after it. Spare threads are not `active`.
   struct Share {
-    int64_t group, chunk, first, step;
+    int64_t group;
+    ShortIndex chunk, first, step;
     bool active, leads;
   };
   __device__ Share share() const {
     int64_t chunk = teams_.index();
-    const int64_t group = groups_.take_digit(chunk), lanes = teams_.lanes();
+    const int64_t group = groups_.take_digit(chunk);
+    const ShortIndex lanes = teams_.lanes(), first = ShortIndex(chunk) * lanes + teams_.lane();
     const bool active = chunk < count_;
-    return {group,          chunk,  chunk * lanes + teams_.lane(),
-            count_ * lanes, active, active && teams_.lane() == 0};
+    return {group,  ShortIndex(chunk),           first, ShortIndex(count_) * lanes,
+            active, active && teams_.lane() == 0};
   }
 
   template <class T>

@@ -9,12 +9,8 @@
 
 namespace qk::cuda {
 
-// Four neighbours, moved in one access.
+// The neighbours that a thread maps together.
 inline constexpr int kPack = 4;
-template <class Stored, int kCount = kPack>
-struct alignas(kCount * sizeof(Stored) < 16 ? kCount * sizeof(Stored) : 16) Pack {
-  Stored element[kCount];
-};
 
 template <class To, class From>
 __device__ __forceinline__ To same_bytes(const From& from) {
@@ -38,6 +34,15 @@ __device__ __forceinline__ void visit_stored(DType dtype, Visitor&& visit) {
   visit(T{});
 }
 
+// The same on the host, for a floating dtype, to choose a kernel.
+template <class Visitor>
+auto visit_floats(DType dtype, Visitor visit) {
+  if (dtype == DType::kBFloat16) return visit(BFloat16{});
+  if (dtype == DType::kFloat16) return visit(Float16{});
+  if (dtype == DType::kFloat32) return visit(float{});
+  return visit(double{});
+}
+
 template <class Stored>
 __device__ __forceinline__ auto decode(Stored stored) {
   if constexpr (std::is_same_v<Stored, Float16>) {
@@ -58,6 +63,56 @@ __device__ __forceinline__ Stored encode(T value) {
     return static_cast<Stored>(value);
   }
 }
+
+// Two 16-bit floats take one instruction.
+template <class Stored>
+__device__ __forceinline__ uint32_t encode_pair(float low, float high) {
+  if constexpr (std::is_same_v<Stored, Float16>) {
+    return same_bytes<uint32_t>(__floats2half2_rn(low, high));
+  } else {
+    return same_bytes<uint32_t>(__floats2bfloat162_rn(low, high));
+  }
+}
+
+template <class Stored>
+inline constexpr int kPerUnit = sizeof(uint4) / sizeof(Stored);
+
+// kCount neighbours, which are moved in one access. They are held as whole words, since the compiler would
+// give each narrow element a register of its own.
+template <class Stored, int kCount = kPerUnit<Stored>>
+struct alignas(kCount * sizeof(Stored) < 16 ? kCount * sizeof(Stored) : 16) Unit {
+  static constexpr int kBits = 8 * sizeof(Stored);
+  static constexpr int kPerWord = kCount == 1 || kBits >= 32 ? 1 : 32 / kBits;
+
+  std::conditional_t<kPerWord == 1, Stored, uint32_t> words[kCount / kPerWord];
+
+  __device__ __forceinline__ auto at(int i) const {
+    if constexpr (kPerWord == 1) {
+      return decode(words[i]);
+    } else {
+      using Bits = std::conditional_t<kBits == 8, uint8_t, uint16_t>;
+      return decode(same_bytes<Stored>(Bits(words[i / kPerWord] >> (i % kPerWord * kBits))));
+    }
+  }
+
+  template <class T>
+  static __device__ __forceinline__ Unit of(const T (&values)[kCount]) {
+    Unit unit;
+    for (int w = 0; w < kCount / kPerWord; ++w) {
+      const T* v = values + w * kPerWord;
+      if constexpr (kPerWord == 1) {
+        unit.words[w] = encode<Stored>(v[0]);
+      } else if constexpr (!std::is_integral_v<Stored>) {
+        unit.words[w] = encode_pair<Stored>(v[0], v[1]);
+      } else if constexpr (kPerWord == 2) {
+        unit.words[w] = __byte_perm(v[0], v[1], 0x5410);
+      } else {
+        unit.words[w] = __byte_perm(__byte_perm(v[0], v[1], 0x40), __byte_perm(v[2], v[3], 0x40), 0x5410);
+      }
+    }
+    return unit;
+  }
+};
 
 // Where output element `index` goes. With half blocks, the other half of its block is kHalfBlock away.
 inline constexpr int kHalfBlock = 16;

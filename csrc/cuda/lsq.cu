@@ -30,73 +30,70 @@ struct Pass {
   double* sums[kSums];   // null for one that another pass forms
   Totals* partials;      // [group][chunk]
 
-  __device__ void write(int64_t group, const Totals& totals) const {
+  __device__ void write(int64_t origin, const Totals& totals) const {
     int64_t offsets[kSums];
-    parameters.locate<kSums>(reduction.element(group, 0), offsets);
+    parameters.locate<kSums>(origin * reduction.per_member, offsets);
     for (int p = 0; p < kSums; ++p) {
       if (sums[p]) sums[p][offsets[p]] = totals.of[p];
     }
   }
 };
 
-// A member is a Pack or, with kCount of 1, an element.
-template <class Real, int kCount>
-__device__ __forceinline__ void add_member(const Streams& s, int64_t index,
-                                           const Lsq<Integers<Real>>& formula,
-                                           const ScalarParams<Lsq<Integers<Real>>>& p, Totals& totals) {
-  visit_stored<Real>(s.in_dtype, [&](auto stored) {
-    using Stored = decltype(stored);
-    using Member = Pack<Stored, kCount>;
-    const Member x = *reinterpret_cast<const Member*>(static_cast<const Stored*>(s.x) + index);
-    Member grad = *reinterpret_cast<const Member*>(static_cast<const Stored*>(s.second) + index);
-    Real scale = 0, zero_point = 0;
-    for (int i = 0; i < kCount; ++i) {
-      const auto d = formula(Real(decode(x.element[i])), Real(decode(grad.element[i])), p);
-      grad.element[i] = encode<Stored>(d.x);
-      scale += d.scale;
-      zero_point += d.zero_point;
-    }
-    totals.merge({scale, zero_point});
-    if (s.out) *reinterpret_cast<Member*>(static_cast<Stored*>(s.out) + index) = grad;
-  });
-}
-
-// A thread has only two loads in flight, so there must be many. Left to choose, the compiler spills for more.
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 750
-constexpr int kResidentBlocks = 4;  // all that fit on Turing
-#else
-constexpr int kResidentBlocks = 5;
-#endif
-
-template <class Real, int kCount>
-__global__ void __launch_bounds__(kBlockThreads, sizeof(Real) == 4 ? kResidentBlocks : 1)
+// A member is a 16-byte unit or, with kCount of 1, an element. kNearest says that the rounding is half_even,
+// which takes a switch out of the loop.
+template <class Stored, int kCount, bool kNearest>
+__global__ void __launch_bounds__(kBlockThreads, sizeof(Stored) == 8 ? 1 : kLeastResidentBlocks)
     sum_chunks(const __grid_constant__ Pass a) {
-  const Chunks::Share share = a.chunks.share();
-  const Lsq<Integers<Real>> formula(behind_gate(a.options, a.gate));
-  ScalarParams<Lsq<Integers<Real>>> p;
-  const auto prepare = [&](int64_t index) {
-    a.parameters.prepare<Forms<Lsq<Integers<Real>>>>(
-        a.options, index, [&](const auto&, const auto& prepared) { p = prepared; });
+  using Real = decltype(decode(Stored{}));
+  using Formula = Lsq<Integers<Real>>;
+  using Member = Unit<Stored, kCount>;
+  struct Loaded {
+    Member x, grad;
   };
-  if (a.one_preparation) prepare(a.reduction.element(share.group, 0));
+  const Streams& s = a.streams;
+  Options options = behind_gate(a.options, a.gate);
+  if (kNearest) options.rounding = Rounding::kHalfEven;
+
+  const Chunks::Share share = a.chunks.share();
+  const int64_t origin = a.reduction.origin(share.group);
+  ScalarParams<Formula> p;
+  const auto prepare = [&](int64_t position) {
+    a.parameters.prepare<Forms<Formula>>(Formula(options), position * kCount, p);
+  };
+  prepare(origin);
 
   Totals totals{};
-  for (int64_t member = share.first; share.active && member < a.reduction.members; member += share.step) {
-    const int64_t index = a.reduction.element(share.group, member);
-    if (index < 0) continue;
-    if (!a.one_preparation) prepare(index);
-    add_member<Real, kCount>(a.streams, index, formula, p, totals);
-  }
+  const auto load = [&](auto position) {
+    return Loaded{static_cast<const Member*>(s.x)[position], static_cast<const Member*>(s.second)[position]};
+  };
+  const auto add = [&](auto position, const Loaded& loaded) {
+    if (!a.one_preparation) prepare(position);
+    Real for_x[kCount], scale = 0, zero_point = 0;
+    const auto apply = [&](const Options& known) {
+      const Formula formula(known);
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const auto d = formula(Real(loaded.x.at(i)), Real(loaded.grad.at(i)), p);
+        for_x[i] = d.x;
+        scale += d.scale;
+        zero_point += d.zero_point;
+      }
+    };
+    visit_switches<kNearest>(options, apply);
+    totals.merge({scale, zero_point});
+    if (s.out) static_cast<Member*>(s.out)[position] = Member::of(for_x);
+  };
+  if (share.active) a.reduction.for_each_member<2>(share.group, origin, share.first, share.step, load, add);
   totals = a.chunks.fold(totals);
 
   if (!share.leads) return;
-  if (a.chunks.count() == 1) return a.write(share.group, totals);
+  if (a.chunks.count() == 1) return a.write(origin, totals);
   a.partials[share.group * a.chunks.count() + share.chunk] = totals;
 }
 
 __global__ void __launch_bounds__(kBlockThreads) sum_groups(const __grid_constant__ Pass a) {
   a.chunks.merge(a.partials, a.reduction.groups, Totals{},
-                 [&](int64_t group, const Totals& totals) { a.write(group, totals); });
+                 [&](int64_t group, const Totals& totals) { a.write(a.reduction.origin(group), totals); });
 }
 
 // Whether parameter `other` is constant over each of parameter `slot`'s groups.
@@ -107,8 +104,9 @@ bool constant_over(const Nest& nest, int other, int slot) {
 }
 
 Pass plan_pass(const Job& job, int slot) {
-  const Reduction reduction(job.nest, slot, aligned(job.streams) ? kPack : 1);
-  Pass pass{job.options, job.streams, Parameters(job), job.gate, reduction, Chunks(reduction)};
+  const DType dtype = job.streams.in_dtype;
+  const Reduction reduction(job.nest, slot, aligned(job.streams) ? sizeof(uint4) / size_of(dtype) : 1);
+  Pass pass{job.options, job.streams, Parameters(job), job.gate, reduction, Chunks(reduction, dtype)};
   pass.one_preparation = constant_over(job.nest, 1 - slot, slot);
   pass.sums[slot] = job.sums[slot];
   return pass;
@@ -129,9 +127,14 @@ void for_each_pass(const Job& job, Visitor visit) {
   visit(last);
 }
 
-template <class Real>
 auto chunk_kernel(const Pass& pass) {
-  return pass.reduction.packed ? sum_chunks<Real, kPack> : sum_chunks<Real, 1>;
+  return visit_floats(pass.streams.in_dtype, [&]<class Stored>(Stored) {
+    if (pass.reduction.per_member == 1) return sum_chunks<Stored, 1, false>;
+    constexpr int kCount = kPerUnit<Stored>;
+    constexpr bool kHot = sizeof(Stored) < 8;
+    return pass.options.rounding == Rounding::kHalfEven ? sum_chunks<Stored, kCount, kHot>
+                                                        : sum_chunks<Stored, kCount, false>;
+  });
 }
 
 }  // namespace
@@ -147,9 +150,7 @@ int64_t lsq_workspace_bytes(const Job& job) {
 void run_lsq(const Job& job, void* workspace, Stream stream) {
   for_each_pass(job, [&](Pass pass) {
     pass.partials = static_cast<Totals*>(workspace);
-    launch_warps(
-        job.streams.in_dtype == DType::kFloat64 ? chunk_kernel<double>(pass) : chunk_kernel<float>(pass),
-        pass.chunks.warps(), stream, pass);
+    launch_warps(chunk_kernel(pass), pass.chunks.warps(), stream, pass);
     if (pass.chunks.count() == 1) return;
     launch_warps(sum_groups, pass.chunks.merging_warps(pass.reduction.groups), stream, pass);
   });

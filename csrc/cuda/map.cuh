@@ -1,21 +1,23 @@
 // The kernels that apply a formula to each element.
 #pragma once
 
+#include "cuda/geometry.cuh"
 #include "cuda/parameters.cuh"
 #include "cuda/switches.cuh"
-#include "cuda/tile.cuh"
 
 namespace qk::cuda {
 
 struct MapArguments {
   Options options;
-  Streams streams;
+  TiledStreams streams;
   Parameters parameters;
   Parameter gate;
   int64_t begin, end;
-  // For map_tiles, which sees the tensor as a matrix with rows of this many tiles' widths.
-  Divisor tiles_across;
-  bool by_column;  // a patch's columns share their parameters, and not its rows
+};
+
+template <class Geometry>
+struct TiledArguments : MapArguments {
+  Geometry geometry;
 };
 
 template <class Out>
@@ -46,74 +48,148 @@ using OutOf =
     decltype(evaluate(std::declval<Formula>(), {}, typename Formula::In{}, typename Formula::In{}, true)
                  .value);
 
-template <class Formula>
-__device__ __forceinline__ Options options_for(const MapArguments& a) {
-  return Gated<Formula> ? behind_gate(a.options, a.gate) : a.options;
-}
+// What a kernel may take for granted. kNearest says that the rounding is half_even, which takes a switch out
+// of the loop. kDType is that of both input and output, and saves the registers that other dtypes would tie
+// up.
+template <bool kIsNearest = false, DType kDType = DType::kNone>
+struct Known {
+  static constexpr bool kNearest = kIsNearest;
 
-// Whole rows of aligned memory. A thread prepares parameters kGroups times for its patch: once, or once for
-// each row or column. kNearest says that the rounding is half_even, which takes a switch out of the loop.
-template <class Forms, int kGroups, bool kNearest>
-__global__ void __launch_bounds__(kBlockThreads,
-                                  sizeof(OutOf<typename Forms::Wide>) == 8 ? 1 : kLeastResidentBlocks)
-    map_tiles(const __grid_constant__ MapArguments a) {
-  using Formula = typename Forms::Wide;
+  template <class Formula>
+  static __device__ __forceinline__ Options options(const MapArguments& a) {
+    Options options = Gated<Formula> ? behind_gate(a.options, a.gate) : a.options;
+    if (kNearest) options.rounding = Rounding::kHalfEven;
+    return options;
+  }
+  static __device__ DType dtype(DType given) { return kDType == DType::kNone ? given : kDType; }
+};
+
+// params_at(tile, row, column) gives the parameters for each element of the thread's patch.
+template <class Facts, class Formula, class ParamsAt>
+__device__ __forceinline__ void map_tile(const Formula& formula, const TiledStreams& whole, const Tile& tile,
+                                         ParamsAt params_at) {
   using In = typename Formula::In;
-  const Streams& s = a.streams;
-  Options options = options_for<Formula>(a);
-  if (kNearest) options.rounding = Rounding::kHalfEven;
-
-  int64_t band = warp_index();
-  const int64_t column = a.tiles_across.take_digit(band) * kRowLength,
-                pitch = a.tiles_across.value() * kRowLength;
-  const Tile tile(band * kRows * pitch + column, pitch, a.end);
-  if (!tile.has_row(0)) return;
-
-  const bool by_column = kGroups > 1 && a.by_column;
-  const Patch<In> x = tile.load<In>(s.x, s.in_dtype).transposed_if(by_column);
+  const Streams s = whole.from(tile.begin());
+  const Patch<In> x = tile.load<In>(s.x, Facts::dtype(s.in_dtype));
   Patch<In> second{};
   Flags saved, inside;
   if constexpr (Adding<Formula>) second = tile.load<In>(s.second, s.in_dtype);
   if constexpr (Masking<Formula>) saved = tile.load_mask(s.mask);
 
   Patch<OutOf<Formula>> y;
-  const auto apply = [&](const Options& known) {
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      const int64_t index =
-          by_column ? tile.pack_begin(0) + group : tile.pack_begin(tile.has_row(group) ? group : 0);
-      a.parameters.prepare<Forms>(known, index, [&](const auto& formula, const auto& p) {
+  for (int i = 0; i < kRows; ++i) {
 #pragma unroll
-        for (int i = group; i < (kGroups == 1 ? kRows : group + 1); ++i) {
-#pragma unroll
-          for (int j = 0; j < kPack; ++j) {
-            const auto outcome = evaluate(formula, p, x.at[i][j], second.at[i][j], saved.at(i, j));
-            y.at[i][j] = outcome.value;
-            inside.set(i, j, outcome.inside);
-          }
-        }
-      });
+    for (int j = 0; j < kPack; ++j) {
+      const auto outcome =
+          evaluate(formula, params_at(tile, i, j), x.at[i][j], second.at[i][j], saved.at(i, j));
+      y.at[i][j] = outcome.value;
+      inside.set(i, j, outcome.inside);
     }
-  };
-  if constexpr (Gated<Formula> && kNearest) {
-    visit_switches(options, apply);
-  } else {
-    apply(options);
   }
 
-  if (s.out) tile.store(s, y.transposed_if(by_column));
-  if (!Masking<Formula> && s.mask) tile.store_mask(s.mask, inside.transposed_if(by_column));
+  if (whole.out) tile.store<std::is_same_v<Formula, CastDeq>>(s, Facts::dtype(s.out_dtype), y);
+  if (!Masking<Formula> && whole.mask) tile.store_mask(s.mask, inside);
 }
 
-// Any alignment and any layout, and the tail that map_tiles leaves. Each thread takes four elements, a warp
-// apart. `begin` starts a word of the mask.
+// All of a warp's turns, from `tile` on.
+template <class Facts, class Formula, class ParamsAt>
+__device__ __forceinline__ void take_turns(const MapArguments& a, const Options& options, Tile tile,
+                                           ParamsAt params_at) {
+  const auto turns = [&](const Options& known) {
+#pragma unroll 1
+    for (; tile.has_row(0); tile.advance()) map_tile<Facts>(Formula(known), a.streams, tile, params_at);
+  };
+  if constexpr (Gated<Formula>) {
+    visit_switches<Facts::kNearest>(options, turns);
+  } else {
+    turns(options);
+  }
+}
+
+// The blocks that must fit on a multiprocessor, which sets the registers that a thread may have. float64, and
+// four columns of fixed-point parameters, need more than most. fake_quant moves the fewest bytes in a turn.
+template <class Forms, class Formula = typename Forms::Narrow>
+inline constexpr int kResidentBlocksOf = sizeof(OutOf<Formula>) == 8 || sizeof(typename Formula::In) == 8 ? 1
+                                         : sizeof(ScalarParams<Formula>) > 24                             ? 2
+                                         : Gated<Formula> ? 4
+                                                          : kLeastResidentBlocks;
+
+// Aligned memory whose parameters repeat. A thread keeps those of its four columns in registers.
+template <class Forms, class Facts>
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocksOf<Forms>)
+    map_slabs(const __grid_constant__ TiledArguments<Slabs> a) {
+  const Options options = Facts::template options<typename Forms::Wide>(a);
+  Tile tile = a.geometry.first_tile(a.end);
+  if (!tile.has_row(0)) return;
+
+  a.parameters.choose_form<Forms>(options, [&]<class Formula>(const Formula& formula) {
+    // Each column is shifted in from the right, since registers cannot be indexed in a loop that stays
+    // rolled.
+    ScalarParams<Formula> columns[kPack] = {};
+    bool suits = true;
+#pragma unroll 1
+    for (int j = 0; j < kPack; ++j) {
+      for (int k = 1; k < kPack; ++k) columns[k - 1] = columns[k];
+      if (j > 0 && !a.geometry.by_column) continue;
+      suits &=
+          a.parameters.prepare<Forms>(formula, tile.begin() + tile.pack_offset(0) + j, columns[kPack - 1]);
+    }
+    if (!__all_sync(kAllLanes, suits)) return false;
+
+    take_turns<Facts, Formula>(a, options, tile, [&](const Tile&, int, int j) { return columns[j]; });
+    return true;
+  });
+}
+
+// A warp's table in shared memory. Its entries are padded so that each is read in as few loads as can be.
+inline constexpr int kTableBytes = 2048;
+template <class Formula>
+struct alignas(sizeof(ScalarParams<Formula>) > 8 ? 16 : 8) Entry {
+  ScalarParams<Formula> params;
+};
+
+__device__ inline void* table_memory() {
+  __shared__ uint4 tables[kBlockWarps][kTableBytes / sizeof(uint4)];
+  return tables[threadIdx.x / kWarp];
+}
+
+// Aligned memory whose parameters do not repeat. Each pack looks its own up in the table, or each element
+// does.
+template <class Forms, class Facts, bool kRagged>
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocksOf<Forms>)
+    map_spans(const __grid_constant__ TiledArguments<Spans> a) {
+  const Options options = Facts::template options<typename Forms::Wide>(a);
+  const Spans::Span span = a.geometry.span(a.end);
+  if (!span.first_tile.has_row(0)) return;
+
+  a.parameters.choose_form<Forms>(options, [&]<class Formula>(const Formula& formula) {
+    auto* table = static_cast<Entry<Formula>*>(table_memory());
+    bool suits = true;
+#pragma unroll 1
+    for (int cell = lane_index(); cell < span.cells; cell += kWarp) {
+      const int64_t index = at_most(a.geometry.cell_begin(span.first_cell + cell), a.end - 1);
+      suits &= a.parameters.prepare<Forms>(formula, index, table[cell].params);
+    }
+    __syncwarp();
+    if (!__all_sync(kAllLanes, suits)) return false;
+
+    take_turns<Facts, Formula>(a, options, span.first_tile, [&](const Tile& tile, int i, int j) {
+      return table[a.geometry.entry(span.phase + tile.pack_offset(i) + (kRagged ? j : 0))].params;
+    });
+    return true;
+  });
+}
+
+// Any alignment and any layout, and the tail that the other two leave. Each thread takes four elements, a
+// warp apart. `begin` starts a word of the mask.
 template <class Forms>
 __global__ void __launch_bounds__(kBlockThreads) map_elements(const __grid_constant__ MapArguments a) {
   using Formula = typename Forms::Wide;
   using In = typename Formula::In;
   const Streams& s = a.streams;
-  const Options options = options_for<Formula>(a);
-  const int64_t first = a.begin + warp_index() * kRowLength + lane_index();
+  const Options options = Known<>::options<Formula>(a);
+  const int64_t first = a.begin + int64_t{warp_index()} * kRowLength + lane_index();
 
   In x[kPack] = {}, second[kPack] = {};
   for (int i = 0; i < kPack; ++i) {
@@ -129,8 +205,11 @@ __global__ void __launch_bounds__(kBlockThreads) map_elements(const __grid_const
     Outcome<OutOf<Formula>> outcome{};
     if (index < a.end) {
       const bool inside = Masking<Formula> && (s.mask[word] >> lane_index() & 1);
-      a.parameters.prepare<Forms>(options, index, [&](const auto& formula, const auto& p) {
+      a.parameters.choose_form<Forms>(options, [&]<class Form>(const Form& formula) {
+        ScalarParams<Form> p;
+        if (!a.parameters.prepare<Forms>(formula, index, p)) return false;
         outcome = evaluate(formula, p, x[i], second[i], inside);
+        return true;
       });
       if (s.out) store_element(s, index, outcome.value);
     }

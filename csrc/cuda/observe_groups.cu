@@ -20,10 +20,11 @@ struct Groups {
   int bundle_shift;        // a bundle has 2^bundle_shift groups
   Range<float>* partials;  // [group][chunk]
 
-  __device__ __noinline__ void update(int64_t group, Range<float> batch) const {
+  __device__ __forceinline__ void update(int64_t group, Range<float> batch) const {
     const int64_t bundle = group >> bundle_shift;
     int64_t offset;
-    parameters.locate<1>(reduction.element(bundle, 0) + group - (bundle << bundle_shift), &offset);
+    parameters.locate<1>(reduction.origin(bundle) * reduction.per_member + group - (bundle << bundle_shift),
+                         &offset);
     const ObserverState state = observation.state.from(offset);
     store_state(state,
                 observation.observer(options, observation.eps.value<float>(), load_state(state), batch));
@@ -38,25 +39,21 @@ __global__ void __launch_bounds__(kBlockThreads, kLeastResidentBlocks)
 
   Range<float> ranges[kCount];  // by place in the unit
   for (Range<float>& range : ranges) range = Range<float>::empty();
-  for (int64_t member = share.first; share.active && member < a.reduction.members;) {
-    Unit<Stored, kCount> held[kHeld] = {};
-    bool present[kHeld];
-#pragma unroll
-    for (int k = 0; k < kHeld; ++k, member += share.step) {
-      const int64_t index = member < a.reduction.members ? a.reduction.element(share.group, member) : -1;
-      present[k] = index >= 0;
-      if (present[k]) held[k] = static_cast<const Unit<Stored, kCount>*>(a.x)[uint64_t(index) / kCount];
-    }
-    for (int k = 0; k < kHeld; ++k) {
-      for (int i = 0; present[k] && i < kCount; ++i) ranges[i].include(float(held[k].at(i)));
-    }
+  if (share.active) {
+    // Single elements are a quarter of a unit or less, so more of them must be in flight.
+    a.reduction.for_each_member<kCount == 1 ? 2 * kHeld : kHeld>(
+        share.group, a.reduction.origin(share.group), share.first, share.step,
+        [&](auto position) { return static_cast<const Unit<Stored, kCount>*>(a.x)[position]; },
+        [&](auto, const Unit<Stored, kCount>& unit) {
+          for (int i = 0; i < kCount; ++i) ranges[i].include(float(unit.at(i)));
+        });
   }
 
   for (int i = 1; a.bundle_shift == 0 && i < kCount; ++i) ranges[0].merge(ranges[i]);
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    if (i >> a.bundle_shift) break;
-    const Range<float> range = a.chunks.fold(ranges[i]);
+#pragma unroll 1
+  for (int i = 0; i < 1 << a.bundle_shift; ++i) {
+    const Range<float> range = a.chunks.fold(ranges[0]);
+    for (int k = 1; k < kCount; ++k) ranges[k - 1] = ranges[k];  // registers cannot be indexed by i
     if (!share.leads) continue;
     const int64_t group = (share.group << a.bundle_shift) + i;
     if (a.chunks.count() == 1) {
@@ -85,7 +82,7 @@ Groups plan_groups(const Job& job) {
           job.observation,
           Parameters(job),
           reduction,
-          Chunks(reduction),
+          Chunks(reduction, job.streams.in_dtype),
           std::countr_zero<unsigned>(bundle)};
 }
 
@@ -100,7 +97,7 @@ void observe_groups(const Job& job, void* workspace, Stream stream) {
   Groups groups = plan_groups(job);
   groups.partials = static_cast<Range<float>*>(workspace);
   const auto kernel = visit_floats(job.streams.in_dtype, [&]<class Stored>(Stored) {
-    return groups.reduction.packed ? range_chunks<Stored, kPerUnit<Stored>> : range_chunks<Stored, 1>;
+    return groups.reduction.per_member > 1 ? range_chunks<Stored, kPerUnit<Stored>> : range_chunks<Stored, 1>;
   });
   launch_warps(kernel, groups.chunks.warps(), stream, groups);
   if (groups.chunks.count() == 1) return;

@@ -61,14 +61,14 @@ class Fragment {
 #pragma unroll
     for (int k = 0; k < kHeld; ++k) {
       if (!has(k)) continue;
-      Pack<Stored, kCount> y;
+      Real y[kCount];
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         const auto result = formula(held_[k].at(i), p);
-        y.element[i] = encode<Stored>(result.value);
+        y[i] = result.value;
         flags |= uint32_t{result.inside} << (k * kByteBits + i);
       }
-      static_cast<uint4*>(streams_.out)[unit(k)] = same_bytes<uint4>(y);
+      static_cast<Unit<Stored>*>(streams_.out)[unit(k)] = Unit<Stored>::of(y);
     }
     return flags;
   }
@@ -145,8 +145,9 @@ bool observes_rows(const Job& job) {
 }
 
 void observe_rows(const Job& job, Stream stream) {
-  // A team's load is at least a 32-byte sector, and at least a byte of the mask.
-  const int64_t least = std::max<int64_t>(32, kByteBits * size_of(job.streams.in_dtype)) / sizeof(uint4);
+  // A team's load is at least a sector, and at least a byte of the mask.
+  const int64_t least =
+      std::max<int64_t>(kSectorBytes, kByteBits * size_of(job.streams.in_dtype)) / sizeof(uint4);
   const int64_t units = row_units(job), enough = std::bit_ceil<uint64_t>(ceil_div(units, kHeld));
   const Teams teams(std::clamp<int64_t>(enough, least, kBlockThreads));
   const int turns = ceil_div(units, kHeld * teams.lanes());

@@ -1,7 +1,5 @@
 // Chooses a job's kernels and their geometry.
 
-#include <numeric>
-
 #include "cuda/lsq.h"
 #include "cuda/map.cuh"
 #include "cuda/observe.h"
@@ -9,63 +7,59 @@
 namespace qk::cuda {
 namespace {
 
-enum class Sharing { kPatch, kRows, kColumns, kNone };
-
-struct Geometry {
-  Sharing sharing;
-  int64_t pitch = kRowLength;
-};
-
-// Places the rows of a tile so that as much of a thread's patch as possible shares its parameters.
-Geometry choose_geometry(const Job& job) {
-  const Nest& nest = job.nest;
-  const Loop &outer = nest.loops[0], &inner = nest.loops[nest.depth - 1];
-  const int64_t run = std::gcd(inner.shared(), inner.extent);  // parameters change only at its multiples
-  if ((nest.depth == 1 && inner.shared() == inner.extent) || run % (kRows * kRowLength) == 0) {
-    return {Sharing::kPatch};
-  }
-
-  // Where the parameters repeat, rows a whole number of periods apart have the same ones.
-  if (nest.depth > 1 && outer.shared() == outer.extent) {
-    int64_t period = 1;
-    for (int d = 1; d < nest.depth; ++d) period *= nest.loops[d].extent;
-    const int64_t pitch = std::lcm(period, kRowLength);
-    if (pitch * kRows <= job.size || run % kPack != 0) {
-      return {run % kPack == 0 ? Sharing::kPatch : Sharing::kColumns, pitch};
-    }
-  }
-  return {run % kPack == 0 ? Sharing::kRows : Sharing::kNone};
-}
-
 // The formulas that are worth a second kernel, for half_even.
 template <class Formula>
 inline constexpr bool kHot = std::is_same_v<Formula, FakeQuant<Integers<float>>> ||
                              std::is_same_v<Formula, Quant<Integers<float>, false>> ||
                              std::is_same_v<Formula, Requant<FloatRatio<float>, false>>;
 
-template <class Forms, int kGroups>
-auto tile_kernel(const Options& options) {
-  if constexpr (kHot<typename Forms::Narrow>) {
-    if (options.rounding == Rounding::kHalfEven) return map_tiles<Forms, kGroups, true>;
+// Returns visit(facts), with as much known as Formula has kernels for.
+template <class Formula, class Visitor>
+auto visit_facts(const Job& job, Visitor visit) {
+  const auto with_dtype = [&]<DType kDType>() {
+    if (kHot<Formula> && job.options.rounding == Rounding::kHalfEven)
+      return visit(Known<kHot<Formula>, kDType>{});
+    return visit(Known<false, kDType>{});
+  };
+  if constexpr (std::is_same_v<Formula, FakeQuant<Integers<float>>>) {
+    if (job.streams.in_dtype == DType::kBFloat16) return with_dtype.template operator()<DType::kBFloat16>();
+    if (job.streams.in_dtype == DType::kFloat16) return with_dtype.template operator()<DType::kFloat16>();
+    return with_dtype.template operator()<DType::kFloat32>();
+  } else {
+    return with_dtype.template operator()<DType::kNone>();
   }
-  return map_tiles<Forms, kGroups, false>;
+}
+
+// Maps the whole rows of 128 elements, if a tiled kernel suits the job. Returns how many elements that was.
+template <class Forms>
+int64_t map_tiles(const Job& job, MapArguments arguments, Stream stream) {
+  if (!aligned(job.streams)) return 0;
+  arguments.end = job.size / kRowLength * kRowLength;
+  const Slabs slabs(job);
+  const Spans spans(job, kTableBytes / std::max(sizeof(Entry<typename Forms::Narrow>),
+                                                sizeof(Entry<typename Forms::Wide>)));
+  // Below 16 rows, preparing a slab's columns costs more than looking each element's parameters up.
+  if (slabs.rows() >= (spans.fit() ? 16 : 2)) {
+    const auto kernel =
+        visit_facts<typename Forms::Narrow>(job, []<class Facts>(Facts) { return map_slabs<Forms, Facts>; });
+    launch_warps(kernel, slabs.warps(), stream, {arguments, slabs});
+  } else if (spans.fit()) {
+    const auto kernel = visit_facts<typename Forms::Narrow>(job, [&]<class Facts>(Facts) {
+      // The ragged kernel can serve any cells, so only hot formulas have the other.
+      return spans.ragged ? map_spans<Forms, Facts, true> : map_spans<Forms, Facts, !Facts::kNearest>;
+    });
+    launch_warps(kernel, spans.warps(arguments.end), stream, {arguments, spans});
+  } else {
+    return 0;
+  }
+  return arguments.end;
 }
 
 template <class Forms>
 void run_map(const Job& job, Stream stream) {
-  const Geometry geometry = choose_geometry(job);
-  MapArguments arguments{job.options, job.streams, Parameters(job), job.gate};
-  if (geometry.sharing != Sharing::kNone && aligned(job.streams)) {
-    arguments.end = job.size / kRowLength * kRowLength;
-    arguments.tiles_across = Divisor(geometry.pitch / kRowLength);
-    arguments.by_column = geometry.sharing == Sharing::kColumns;
-    const int64_t bands = ceil_div(arguments.end, kRows * geometry.pitch);
-    const int64_t warps = std::min(bands * geometry.pitch, arguments.end) / kRowLength;
-    const auto kernel = geometry.sharing == Sharing::kPatch ? tile_kernel<Forms, 1>(job.options)
-                                                            : tile_kernel<Forms, kRows>(job.options);
-    launch_warps(kernel, warps, stream, arguments);
-  }
-  arguments.begin = std::exchange(arguments.end, job.size);
+  MapArguments arguments{job.options, TiledStreams(job.streams), Parameters(job), job.gate};
+  arguments.begin = map_tiles<Forms>(job, arguments, stream);
+  arguments.end = job.size;
   launch_warps(map_elements<Forms>, ceil_div(job.size - arguments.begin, kRowLength), stream, arguments);
 }
 

@@ -9,6 +9,12 @@ namespace qk::cuda {
 
 using Stream = CUstream_st*;
 
+// The sizes at which the kernels change their ways. Tests lower them, so that small jobs go as large ones do.
+inline struct Thresholds {
+  int64_t enough_warps = 1 << 13;  // to fill the largest GPU about twice
+  int64_t longest_short_index = INT32_MAX;
+} thresholds;
+
 // The device memory that run() needs for this job, once it has its streams; bounded, whatever its size.
 int64_t workspace_bytes(const Job& job);
 

@@ -13,8 +13,9 @@ __device__ __forceinline__ Options behind_gate(Options options, const Parameter&
   return options;
 }
 
-// Calls visit(options) with the switches as constants, so that the usual cases test none for each element.
-template <class Visitor>
+// Calls visit(options) with switches as constants, so that the usual cases test none for each element. Unless
+// kAll is set, that is only the gate, which makes less code.
+template <bool kAll = true, class Visitor>
 __device__ __forceinline__ void visit_switches(const Options& options, Visitor&& visit) {
   const auto with = [&](bool bypass, bool relu, bool divide) {
     Options known = options;
@@ -24,9 +25,13 @@ __device__ __forceinline__ void visit_switches(const Options& options, Visitor&&
     return known;
   };
   if (options.bypass) return visit(with(true, options.relu, false));
-  if (options.divide) return visit(with(false, options.relu, true));
-  if (options.relu) return visit(with(false, true, false));
-  visit(with(false, false, false));
+  if constexpr (!kAll) {
+    return visit(with(false, options.relu, options.divide));
+  } else {
+    if (options.divide) return visit(with(false, options.relu, true));
+    if (options.relu) return visit(with(false, true, false));
+    visit(with(false, false, false));
+  }
 }
 
 }  // namespace qk::cuda

@@ -51,9 +51,9 @@ class Teams {
 
   template <class T>
   static __device__ __forceinline__ T shuffled(const T& value, int distance) {
-    auto words = same_bytes<Pack<uint64_t, sizeof(T) / sizeof(uint64_t)>>(value);
-    for (uint64_t& word : words.element) word = __shfl_xor_sync(kAllLanes, word, distance);
-    return same_bytes<T>(words);
+    auto unit = same_bytes<Unit<uint64_t, sizeof(T) / sizeof(uint64_t)>>(value);
+    for (uint64_t& word : unit.words) word = __shfl_xor_sync(kAllLanes, word, distance);
+    return same_bytes<T>(unit);
   }
 
   int lane_shift_, span_shift_;

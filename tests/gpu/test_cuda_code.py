@@ -1,19 +1,14 @@
 """The built CUDA library: that it loads, and what nvcc made of it. Needs no GPU."""
 
-import importlib.util
 import re
-import shutil
-import subprocess
-from functools import cache
-from pathlib import Path
 
 import pytest
 import torch
 
+from cuda_library import dump, kernels
 from qk import _C
 from qk._ops import backends, native
 
-LIBRARY = Path(_C.__file__).with_name("libqk_cuda.so")
 FAKE_QUANT = "FakeQuant<qk::Integers<float> >"
 HOT = [
     FAKE_QUANT,
@@ -22,26 +17,13 @@ HOT = [
     "Requant<qk::FloatRatio<float>, false>",
     "Requant<qk::FixedPoint32, false>",
     "StraightThrough<int>",
-    "sum_chunks<float, 4>",
+    "sum_chunks<float, 4, true>",
+    "sum_chunks<qk::BFloat16, 8, true>",
     "fused_rows<float, true>",
     "fused_rows<qk::BFloat16, true>",
     "fused_rows<qk::Float16, true>",
 ]
 READ_ONLY = ["range_chunks<float, 4>", "range_chunks<qk::BFloat16, 8>", "range_chunks<qk::Float16, 8>"]
-
-
-@cache
-def dump(*options):
-    """Triton's wheel carries cuobjdump and the nvdisasm that it calls."""
-    folder = Path(importlib.util.find_spec("triton").origin).parent / "backends/nvidia/bin"
-    tool = Path(shutil.which("cuobjdump") or folder / "cuobjdump")
-    output = subprocess.check_output([tool, *options, LIBRARY], env={"PATH": f"{tool.parent}:{folder}"})
-    return subprocess.check_output(["c++filt"], input=output).decode()
-
-
-def kernels(text, marker):
-    """(name, text) for each kernel on each architecture."""
-    return [part.split("\n", 1) for part in text.split(marker)[1:]]
 
 
 def hot(all_kernels, formula):
@@ -83,7 +65,7 @@ def test_four_blocks_of_fake_quant_fit_on_a_multiprocessor():
 def test_the_observers_divide_exactly():
     code = dump("-ptx")
     # A definition runs from its name to the first brace that starts a line.
-    for name in ("fused_rows<float, true>", "Groups::update"):
+    for name in ("fused_rows<float, true>", "range_groups"):
         bodies = re.findall(rf"^\S*\s?\.(?:entry|func) .*{name}.*\n(?:[^}};].*\n|\n)*}}", code, re.MULTILINE)
         assert bodies
         assert all(body.count("div.rn.f32") >= 3 for body in bodies)

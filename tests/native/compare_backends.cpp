@@ -120,6 +120,10 @@ int main(int argc, char** argv) {
         digest = (digest ^ digest >> 29 ^ output->bits(i)) * 0x9E3779B97F4A7C15;
       }
     }
+    // Two thirds of the jobs take a path that otherwise needs millions or billions of elements.
+    qk::cuda::thresholds = {};
+    if (seed % 3 > 0) qk::cuda::thresholds.enough_warps = 1 + seed % 4;
+    if (seed % 6 >= 4) qk::cuda::thresholds.longest_short_index = 0;
     for (const std::string_view backend : std::span(argv + 2, argv + argc)) {
       const Results actual(c, seed);
       run(c, backend, actual);

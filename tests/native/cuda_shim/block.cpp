@@ -93,12 +93,16 @@ Stop advance_warp(int warp) {
 
 }  // namespace
 
-void run_block(unsigned threads, const std::function<void()>& kernel) {
+void launch(const void*, unsigned blocks, unsigned threads, std::span<const std::byte>,
+            const std::function<void()>& run_thread) {
   if (threads > kMostThreads || threads % kLanes != 0) fail("this size of block is not emulated");
-  static bool backwards = false;
-  backwards = !backwards;
-  running = &kernel;
-  while (advance_all(threads / kLanes, backwards, advance_warp) != Stop::kEnd) continue;
+  running = &run_thread;
+  // The last block goes first, since no order is promised.
+  for (blockIdx.x = blocks; blockIdx.x-- > 0;) {
+    static bool backwards = false;
+    backwards = !backwards;
+    while (advance_all(threads / kLanes, backwards, advance_warp) != Stop::kEnd) continue;
+  }
 }
 
 void wait_for_block() { yield(Stop::kBlockBarrier); }

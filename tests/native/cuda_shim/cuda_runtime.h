@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <span>
 
 #define __host__
 #define __device__
@@ -37,7 +38,9 @@ inline const char* cudaGetErrorString(cudaError_t) { return "invalid configurati
 
 namespace shim {
 
-void run_block(unsigned threads, const std::function<void()>& kernel);
+// `kernel` is the function's address, and `run_thread` calls it with the arguments.
+void launch(const void* kernel, unsigned blocks, unsigned threads, std::span<const std::byte> arguments,
+            const std::function<void()>& run_thread);
 void wait_for_block();
 // A warp's barrier, at which each lane leaves a value. Returns all 32, by lane.
 const uint64_t* exchange(unsigned lanes, uint64_t value);
@@ -49,11 +52,8 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
                                const Arguments& arguments) {
   static_assert(sizeof(Arguments) <= 4096, "too large for a kernel's arguments");
   if (config->gridDim.x == 0 || config->blockDim.x > 1024) return cudaErrorInvalidConfiguration;
-  // Backwards, since no order is promised.
-  for (unsigned block = config->gridDim.x; block-- > 0;) {
-    blockIdx.x = block;
-    shim::run_block(config->blockDim.x, [&] { kernel(arguments); });
-  }
+  shim::launch(reinterpret_cast<const void*>(kernel), config->gridDim.x, config->blockDim.x,
+               std::as_bytes(std::span(&arguments, 1)), [&] { kernel(arguments); });
   return cudaSuccess;
 }
 
@@ -61,12 +61,16 @@ inline void __syncthreads() { shim::wait_for_block(); }
 inline void __syncwarp() { shim::exchange(0xFFFFFFFF, 0); }
 
 template <class T>
-T __shfl_xor_sync(unsigned lanes, T value, int distance) {
+T __shfl_sync(unsigned lanes, T value, int other) {
   uint64_t bits = 0;
   std::memcpy(&bits, &value, sizeof value);
-  const unsigned other = (threadIdx.x % 32) ^ distance;
   std::memcpy(&value, shim::exchange(lanes, bits) + other, sizeof value);
   return value;
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned lanes, T value, int distance) {
+  return __shfl_sync(lanes, value, (threadIdx.x % 32) ^ distance);
 }
 
 inline unsigned __ballot_sync(unsigned lanes, bool flag) {
@@ -76,4 +80,14 @@ inline unsigned __ballot_sync(unsigned lanes, bool flag) {
   return bits;
 }
 
+inline bool __all_sync(unsigned lanes, bool flag) { return __ballot_sync(lanes, flag) == lanes; }
+
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xFF) << 8 * i;
+  return result;
+}
+
+inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32; }
 inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return static_cast<unsigned __int128>(a) * b >> 64; }

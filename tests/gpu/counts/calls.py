@@ -1,0 +1,94 @@
+"""The calls that are counted. Each has about 16M elements, which is enough to fill a GPU.
+
+An entry makes its inputs, and gives the call, its number of elements, and the bytes that each one must move.
+"""
+
+import torch
+
+ops = torch.ops.qk
+BF16, F32 = torch.bfloat16, torch.float32
+SQUARE, MAPS = (4096, 4096), (256, 1280, 7, 7)
+MASK = 1 / 8
+
+
+def affine(*shape):
+    return torch.rand(shape) * 0.02 + 0.01, torch.randint(-9, 9, shape, dtype=torch.int32)
+
+
+def requant(*channels):
+    x = torch.randint(-9000, 9000, SQUARE, dtype=torch.int32)
+    (input_scale, bias), output = affine(*channels), affine()
+    return lambda: [ops.requant(x, input_scale, None, *output, bias=bias if channels else None)], x.numel(), 5
+
+
+def fake_quant(dtype, shape, groups, op=ops.fake_quant, **options):
+    x, parameters = torch.randn(shape).to(dtype), affine(*groups)
+    masked = op is not ops.fake_quant
+
+    def call():
+        result = op(x, *parameters, **options)
+        return result if masked else [result]
+
+    return call, x.numel(), 2 * dtype.itemsize + masked * MASK
+
+
+def with_mask(*arguments, **options):
+    return fake_quant(*arguments, op=ops._fake_quant_with_mask, **options)
+
+
+def straight_through(dtype):
+    grad = torch.randn(SQUARE).to(dtype)
+    mask = torch.randint(-(2**31), 2**31, (grad.numel() // 32,), dtype=torch.int32)
+    return lambda: [ops._straight_through(grad, mask, grad.stride())], grad.numel(), 2 * dtype.itemsize + MASK
+
+
+def lsq(dtype, groups, **options):
+    grad, x = torch.randn(2, *SQUARE).to(dtype)
+    parameters = affine(*groups)
+    return lambda: ops._lsq(grad, x, *parameters, **options), x.numel(), 3 * dtype.itemsize
+
+
+def observe(dtype, shape, groups, **options):
+    """A single group has to be read twice. Others are counted as if they were read once."""
+    x = torch.randn(shape).to(dtype)
+
+    def call():
+        state = [torch.full(groups, value) for value in (torch.inf, -torch.inf, 1.0)]
+        state.append(torch.zeros(groups, dtype=torch.int32))
+        return [*ops._observe_fake_quant(x, *state, with_mask=True, **options), *state]
+
+    return call, x.numel(), (2 if groups else 3) * dtype.itemsize + MASK
+
+
+GROUPS_OF_32 = {"groups": (4096, 128), "block_size": (1, 32)}
+
+CALLS = {
+    "requant, per tensor": requant,
+    "requant by columns, with a bias": lambda: requant(1, 4096),
+    "float32 fake_quant, per tensor": lambda: fake_quant(F32, SQUARE, ()),
+    "float32 fake_quant, blocks of (32, 1)": lambda: fake_quant(F32, SQUARE, (128, 4096), block_size=(32, 1)),
+    "float32 fake_quant, rows of 50,257": lambda: fake_quant(F32, (334, 50257), (334, 1)),
+    "float32 fake_quant, depthwise 3x3": lambda: fake_quant(F32, (1 << 21, 1, 3, 3), (1 << 21,), axis=0),
+    "bfloat16 fake_quant by columns": lambda: fake_quant(BF16, SQUARE, (1, 4096)),
+    "bfloat16 with the mask, groups of 32": lambda: with_mask(BF16, SQUARE, **GROUPS_OF_32),
+    "bfloat16 with the mask, rows of 768": lambda: with_mask(BF16, (22000, 768), (22000, 1)),
+    "bfloat16 with the mask, rows of 768, divide": lambda: with_mask(
+        BF16, (22000, 768), (22000, 1), divide=True
+    ),
+    "bfloat16 gradient, from the mask": lambda: straight_through(BF16),
+    "float32 LSQ, groups of 32": lambda: lsq(F32, **GROUPS_OF_32),
+    "bfloat16 LSQ, per tensor": lambda: lsq(BF16, ()),
+    "float32 observe and fake-quant, 7x7 NCHW": lambda: observe(F32, MAPS, (1280,), axis=1),
+    "bfloat16 observe and fake-quant, per tensor": lambda: observe(BF16, SQUARE, ()),
+    "bfloat16 observe and fake-quant, rows of 4,096": lambda: observe(BF16, SQUARE, (4096,), axis=0),
+    "bfloat16 observe and fake-quant, groups of 32": lambda: observe(BF16, SQUARE, **GROUPS_OF_32),
+}
+
+# Instructions for each byte. An H100 can issue about 11 for each that it can move, but not all at the full rate.
+BUDGET = 7
+# These have not been brought within it, and must not get worse.
+CEILINGS = {
+    "bfloat16 with the mask, rows of 768, divide": 8.6,
+    "bfloat16 observe and fake-quant, rows of 4,096": 8.3,
+    "bfloat16 observe and fake-quant, groups of 32": 11.3,
+}
