@@ -154,8 +154,10 @@ __device__ inline void* table_memory() {
   return tables[threadIdx.x / kWarp];
 }
 
-// Aligned memory whose parameters do not repeat. Each pack looks its own up in the table, or each element
-// does.
+// Aligned memory whose parameters do not repeat. Each pack looks its own up in the table. If cells end inside
+// packs, it looks up those of both its ends, and each element takes one of the two.
+static_assert(kTableBytes / 8 <= kTileSize / 2,
+              "cells of two elements would fit, and a pack could touch three");
 template <class Forms, class Facts, bool kRagged>
 __global__ void __launch_bounds__(kBlockThreads, kResidentBlocksOf<Forms>)
     map_spans(const __grid_constant__ TiledArguments<Spans> a) {
@@ -175,7 +177,11 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocksOf<Forms>)
     if (!__all_sync(kAllLanes, suits)) return false;
 
     take_turns<Facts, Formula>(a, options, span.first_tile, [&](const Tile& tile, int i, int j) {
-      return table[a.geometry.entry(span.phase + tile.pack_offset(i) + (kRagged ? j : 0))].params;
+      const auto entry = [&](int k) { return a.geometry.entry(span.phase + tile.pack_offset(i) + k); };
+      const ScalarParams<Formula> first = table[entry(0)].params;
+      if (!kRagged || j == 0) return first;
+      const ScalarParams<Formula> last = table[entry(kPack - 1)].params;
+      return j < kPack - 1 && entry(j) == entry(0) ? first : last;
     });
     return true;
   });

@@ -257,7 +257,11 @@ def test_inductor_writes_the_input_once(in_checkpoint):
         return module(x.relu() * 2)
 
     torch.compiler.reset()
-    step = torch.compile(lambda x: checkpointed(function, False)(x)) if in_checkpoint else torch.compile(function)
+    step = (
+        torch.compile(lambda x: checkpointed(function, False)(x))
+        if in_checkpoint
+        else torch.compile(function)
+    )
     with torch.compiler.config.patch(force_disable_caches=True):
         _, (forward, *_) = run_and_get_code(step, x)
     assert len(re.findall(r"empty_strided_cpu\(\(4321, \), \(1, \), torch.float32", forward)) == 1
