@@ -98,6 +98,7 @@ CUDA_VENV := build/venv-cuda
 CPU_VENV := build/venv-cpu
 # These need nothing of qk's but torch.
 OP_TESTS := $(filter-out $(addprefix tests/test_,bench_report.py cli.py docs.py public.py stored%.py structure.py),$(wildcard tests/test_*.py))
+TRITON_CODE_TESTS := tests/gpu/test_triton_compile.py tests/gpu/test_replay.py
 IN_INTERPRETER := --backends triton-interpreter -m 'on_backend and not slow and not integration'
 
 $(CUDA_VENV)/requirements: tests/requirements.txt
@@ -128,7 +129,7 @@ $(OLDEST_VENV)/requirements:
 
 test-oldest: $(OLDEST_VENV)/requirements $(CUDA_VENV)/qk
 	$(OLDEST_VENV)/bin/pip install -q --no-deps --force-reinstall build/wheel/*.whl
-	$(OLDEST_VENV)/bin/pytest -q $(OP_TESTS) tests/gpu/test_triton_compile.py
+	$(OLDEST_VENV)/bin/pytest -q $(OP_TESTS) $(TRITON_CODE_TESTS)
 	TRITON_INTERPRET=1 $(OLDEST_VENV)/bin/pytest -q $(IN_INTERPRETER) $(OP_TESTS)
 
 # --- The GPU back ends. Only gpu-check needs a GPU.
@@ -137,8 +138,9 @@ test-triton: $(CUDA_VENV)/qk
 	TRITON_INTERPRET=1 $(CUDA_VENV)/bin/pytest -q $(IN_INTERPRETER)
 
 test-gpu-code: $(CUDA_VENV)/qk
-	$(CUDA_VENV)/bin/pytest -q tests/gpu/test_check.py tests/gpu/test_cuda_code.py tests/gpu/test_triton_compile.py
+	$(CUDA_VENV)/bin/pytest -q tests/gpu/test_check.py tests/gpu/test_cuda_code.py $(TRITON_CODE_TESTS)
 	PYTHONPATH=tests/gpu $(CUDA_VENV)/bin/python tests/gpu/counts/count.py
+	$(CUDA_VENV)/bin/python tests/gpu/launch_cost.py
 
 flag = $(if $(2),--$(1) $(2))
 

@@ -56,7 +56,8 @@ def test_triton_on_the_cpu_needs_the_interpreter(monkeypatch):
 
 def call_as_if_on(device, monkeypatch):
     """Routes a call as the dispatcher would for a device without a native kernel. Returns who got it."""
-    elsewhere = type("Elsewhere", (torch.Tensor,), {"device": torch.device(device)})
+    place = {"device": torch.device(device), "is_cpu": False, "is_cuda": device == "cuda"}
+    elsewhere = type("Elsewhere", (torch.Tensor,), place)
     for name, kernels in backends._KERNELS.items():
         monkeypatch.setitem(kernels, "quant", lambda *args, name=name: name)
     return backends._route("quant", torch.ones(1).as_subclass(elsewhere), torch.tensor(1.0))

@@ -25,8 +25,8 @@ from .parameters import Parameter, Parameters, look_up, parameters_of
 from .tile import MASK_BITS, Tile, flat_tile, is_whole, load, place_all, store, store_flags
 from .words import Divisor, pack, pack_divisor, quotient, remainder, unpack
 
-# Rows and columns. Either way each of the 128 threads prepares two sets of parameters.
-_RUN_TILE = (256, 16)  # a row of the narrowest dtype is one 16-byte access
+# Rows and columns. Each of the 128 threads takes 16 elements.
+_RUN_TILE = (128, 16)  # a row of the narrowest dtype is one 16-byte access
 _COLUMN_TILE = (8, 256)
 _TILES_PER_BAND = 4
 
@@ -107,7 +107,11 @@ def by_runs(
     if is_whole(tile, ROWS, COLUMNS):
         _runs_tile(streams, parameters, tile, run, PREPARE, APPLY, OPTIONS, ROWS, COLUMNS, True)
     else:
-        _runs_tile(streams, parameters, tile, run, PREPARE, APPLY, OPTIONS, ROWS, COLUMNS, False)
+        # Single elements need an address each. Taken all at once, they would set the kernel's register count.
+        PART: tl.constexpr = ROWS // 4
+        for row in range(0, ROWS, PART):
+            part = Tile(tile.start + row * COLUMNS, tile.pitch, tile.width, tile.end)
+            _runs_tile(streams, parameters, part, run, PREPARE, APPLY, OPTIONS, PART, COLUMNS, False)
 
 
 class Planes(NamedTuple):

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 import triton
 
+from qk._ops.backends.replay import note_launch
+
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 # By default Triton fuses a product into the next sum, and its floor and ceil flush subnormals.
@@ -32,4 +34,5 @@ def launch(kernel: Any, programs: int, device: torch.device, *arguments: object)
             import numpy  # only the interpreter needs it
 
             stack.enter_context(numpy.errstate(all="ignore"))  # infinities and NaNs are ordinary values here
-        kernel[(programs,)](*arguments, **EXACT)
+        compiled = kernel[(programs,)](*arguments, **EXACT)
+        note_launch(lambda: compiled[programs, 1, 1], arguments)

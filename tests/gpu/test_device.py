@@ -89,6 +89,19 @@ def test_work_is_queued_on_the_current_stream():
     assert_all_same(results, expected)
 
 
+def test_repeated_calls_use_their_own_tensors():
+    for _ in range(4):  # Triton's back end records the second call of a kind, and replays it from then on
+        x, scale, zero_point = inputs()
+        results = every_op(x, scale, zero_point)
+        with qk.use_backend("reference"):
+            expected = every_op(x, scale, zero_point)
+        for ours, theirs in zip(results, expected, strict=True):
+            if ours.dtype == torch.float64:  # LSQ's sums, whose order is each back end's own
+                torch.testing.assert_close(ours, theirs)
+            else:
+                assert_same_bits(ours, theirs)
+
+
 def test_a_captured_graph_replays_with_new_data_and_parameters():
     static = inputs()
     replay = captured(lambda: every_op(*static))

@@ -1,13 +1,10 @@
 """Compiles the Triton back end's launches for an H100, with no GPU or driver, and reads the code.
 
-The calls are made on meta tensors. To the planner these are like a GPU's: it cannot read them, and they may
-be of any size. Triton's own JIT specializes and compiles each launch, and stops just before it would start
-it.
+Triton's own JIT specializes and compiles each launch, and stops just before it would start it.
 """
 
 import re
 import subprocess
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -26,14 +23,10 @@ if interpreting_triton():
 import triton.language as tl  # noqa: E402
 from qk.triton_kernels import run  # noqa: E402
 from qk.triton_kernels.launch import EXACT  # noqa: E402
-from triton.backends.compiler import GPUTarget  # noqa: E402
+
+from absent_gpu import h100  # noqa: E402
 
 OPS = kernels(run)
-H100 = SimpleNamespace(
-    get_current_device=lambda: "absent H100",
-    get_current_stream=lambda device: 0,
-    get_current_target=lambda: GPUTarget("cuda", 90, 32),
-)
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +49,7 @@ def compiled(monkeypatch, cache):
         return list(launches)
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(cache))
-    monkeypatch.setattr(triton.runtime.driver, "_active", H100)
+    monkeypatch.setattr(triton.runtime.driver, "_active", h100())
     monkeypatch.setattr(triton.JITFunction, "run", compile_only)
     return compile_launches
 
@@ -150,6 +143,14 @@ HOT = [
 def test_hot_kernels_are_wide_and_exact(compiled, op, layout, dtype):
     (kernel,) = compiled(call, op, layout, dtype)
     assert not slow_signs(kernel) | inexact_signs(kernel)
+
+
+@pytest.mark.parametrize(("op", "layout", "dtype"), [r for r in HOT if r[1] != "channels_last"], ids=str)
+def test_by_runs_leaves_room_for_five_blocks(compiled, op, layout, dtype):
+    (kernel,) = compiled(call, op, layout, dtype)
+    (registers,) = re.findall(r"REG:(\d+)", cuobjdump(kernel, "-res-usage"))
+    assert kernel.name == "by_runs"
+    assert int(registers) < 96
 
 
 @pytest.mark.parametrize(("op", "layout", "dtype"), HOT, ids=str)

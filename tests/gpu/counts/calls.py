@@ -84,7 +84,7 @@ CALLS = {
     "bfloat16 observe and fake-quant, groups of 32": lambda: observe(BF16, SQUARE, **GROUPS_OF_32),
 }
 
-# Instructions for each byte. An H100 can issue about 11 for each that it can move, but not all at the full rate.
+# Instructions for each byte. An H100 can issue about 11 for each that it moves, not all at the full rate.
 BUDGET = 7
 # These have not been brought within it, and must not get worse.
 CEILINGS = {

@@ -21,6 +21,7 @@ from qk import _torch
 from qk._ops import native
 from qk._ops.backends import reference
 from qk._ops.backends.kernels import Outputs, kernels
+from qk._ops.backends.replay import remembering
 from qk._ops.plan import Call
 
 BACKENDS = ("native", "triton", "reference")
@@ -58,26 +59,36 @@ def _run_triton(call: Call, outputs: Outputs) -> None:
     run(call, outputs)
 
 
-_KERNELS = {name: kernels(run) for name, run in (("reference", reference.run), ("triton", _run_triton))}
+_KERNELS = {
+    "reference": kernels(reference.run),
+    "triton": {op: remembering(kernel) for op, kernel in kernels(_run_triton).items()},
+}
 _usable: set[str] = set()  # the devices that the choice has been found to run on
+
+
+def _public(op: str) -> str:
+    return "qk." + op.strip("_").removesuffix("_out")
 
 
 def _route(op: str, *args: Any, **kwargs: Any) -> Any:
     """The kernel for any call that a native one does not take."""
-    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-    name = op.strip("_").removesuffix("_out")
-    for tensor in tensors:
-        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
-            kind = "quantized" if tensor.is_quantized else "nested" if tensor.is_nested else tensor.layout
-            raise RuntimeError(f"qk.{name}: a tensor is {kind}, but must be a plain strided one")
-    device = next((t.device.type for t in tensors if t.device.type != "cpu"), "cpu")
+    on_device = None
+    for value in (*args, *kwargs.values()):
+        if not isinstance(value, Tensor):
+            continue
+        if value.layout != torch.strided or value.is_quantized or value.is_nested:
+            kind = "quantized" if value.is_quantized else "nested" if value.is_nested else value.layout
+            raise RuntimeError(f"{_public(op)}: a tensor is {kind}, but must be a plain strided one")
+        if on_device is None and not value.is_cpu:
+            on_device = value
+    device = "cpu" if on_device is None else "cuda" if on_device.is_cuda else on_device.device.type
     backend = _chosen or "triton"
     if device not in _usable:
         tried = [_chosen] if _chosen else ["native", "triton"]
         if why_missing(backend, device):
             reasons = "; ".join(f"{each!r} cannot run, as {why_missing(each, device)}" for each in tried)
             raise RuntimeError(
-                f"qk.{name}: no kernel for {device} tensors: {reasons}. "
+                f"{_public(op)}: no kernel for {device} tensors: {reasons}. "
                 "qk.use_backend('reference') would run it in plain torch"
             )
         if _chosen is None and native.CUDA_MISMATCH:
