@@ -45,6 +45,10 @@ def check_every_op(shape, order, scale, zero_point, dtype=torch.float32, **optio
         ((40, 3, 9, 9), 1),
         ((2, 3, 150, 150), 1),
         ((1300, 1, 3, 3), 0),
+        ((700, 1, 2, 2), 0),  # the shortest cells that are looked up a step at a time
+        ((700, 1, 5, 1), 0),
+        ((700, 1, 3, 1), 0),
+        ((17, 96, 7, 7), 1),
         ((70, 1, 63, 1), 0),
         ((70, 2, 1, 4101), -1),
         ((5, 70, 1, 1000), -1),
@@ -56,7 +60,8 @@ def test_per_channel(kernel_backend, shape, axis, order):
     channels = (shape[axis],)
     check_every_op(shape, order, scales(channels), zero_points(channels), axis=axis)
     bias, x = integers(channels) >> 16, permuted(integers(shape), order)
-    assert_as_reference(qk.requant, x, scales(channels), 1, 50.0, zero_points(channels), axis=axis, bias=bias)
+    for zero_point in (zero_points(channels), 3):
+        assert_as_reference(qk.requant, x, scales(channels), 1, 50.0, zero_point, axis=axis, bias=bias)
 
 
 @pytest.mark.parametrize(

@@ -85,6 +85,13 @@ def test_every_16_bit_float(kernel_backend, dtype):
         assert_as_reference(qk.dequant, x.view(torch.int16), scale, dtype=dtype)
 
 
+def test_every_way_to_round_to_bfloat16(kernel_backend):
+    high, low = torch.arange(-(2**15), 2**15), torch.tensor([1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
+    values = (high[:, None] << 16 | low).int().view(torch.float32)  # with NaNs that a carry would make 0
+    rounded = qk.dequant(torch.ones_like(values, dtype=torch.int8), values, dtype=torch.bfloat16)
+    assert_same_bits(rounded, values.bfloat16())
+
+
 @pytest.mark.parametrize("dtype", [*FLOATS])
 def test_scale_dtypes(kernel_backend, dtype):
     for data in (torch.float32, torch.float64):

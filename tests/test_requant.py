@@ -1,5 +1,7 @@
 """requant and requant_fixed against the reference and known answers."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -66,6 +68,14 @@ def test_every_dtype(kernel_backend, x_dtype, arithmetic):
             assert_as_reference(
                 qk.requant, x, 0.05, 120, 0.06, 128, arithmetic=arithmetic, dtype=dtype, **options
             )
+
+
+@pytest.mark.parametrize("arithmetic", ARITHMETICS)
+def test_wrapping_on_either_side_of_a_small_ratio(kernel_backend, arithmetic):
+    x, options = integers((700,)), {"arithmetic": arithmetic, "clamp": False}
+    for ratio, offset, zero_point in itertools.product((0.119, 1.5), (None, -7), (3, INT32_MAX)):
+        for dtype in (torch.int8, torch.uint8, torch.int32):
+            assert_as_reference(qk.requant, x, ratio, offset, 1.0, zero_point, dtype=dtype, **options)
 
 
 @pytest.mark.parametrize("arithmetic", ARITHMETICS)

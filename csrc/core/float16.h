@@ -1,24 +1,19 @@
 // The two 16-bit float formats, held as bits in the low half of an int32. Both round to nearest even.
+// These are for the scalar back end and the host. Vector ISAs and GPUs have their own conversions.
 #pragma once
 
 #include "core/lanes.h"
 
 namespace qk {
 
-template <class I>
-QK_INLINE auto from_bfloat16(I bits) {
-  return reinterpret<float>(bits << 16);
-}
+QK_INLINE float from_bfloat16(int32_t bits) { return reinterpret<float>(bits << 16); }
 
-template <class F>
-QK_INLINE auto to_bfloat16(F value) {
+QK_INLINE int32_t to_bfloat16(float value) {
   const auto bits = reinterpret<uint32_t>(value);
   // Adding just under one half, plus the last bit kept, carries exactly when nearest-even rounds up.
   const auto rounded = (bits + 0x7FFFu + ((bits >> 16) & 1u)) >> 16;
-  return reinterpret<int32_t>(select(value == value, rounded, decltype(rounded)(0x7FC0u)));
+  return reinterpret<int32_t>(value == value ? rounded : 0x7FC0u);
 }
-
-// Vector ISAs and GPUs convert float16 in hardware. These two are for the scalar back end and the host.
 
 QK_INLINE float from_float16(int32_t bits) {
   const int32_t magnitude = bits & 0x7FFF;

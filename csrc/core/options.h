@@ -18,8 +18,10 @@ struct Options {
   bool bypass = false;    // fake_quant is switched off; see Job::gate
   bool presplit = false;  // requant is given a multiplier and a shift, not two scales
   // What the host has seen of requant's parameters. Each lets the formula skip a guard.
-  bool no_offset = false;    // the bias and the input zero point are 0
-  bool small_ratio = false;  // below 1/8, as a layer's nearly always is
+  bool no_offset = false;  // the bias and the input zero point are 0
+  // As in nearly every layer, the ratio is below 1/8 and the output has one narrow zero point, which is this.
+  bool small_ratio = false;
+  int32_t output_zero_point = 0;
   int32_t quant_min = 0;
   int32_t quant_max = 0;
 };

@@ -37,8 +37,7 @@ class Requant {
                                    int32_t output_zero_point, int32_t bias) const {
     Ends ends{.zero_point = output_zero_point};
     const auto scaling = Scaling::prepare(input_scale, output_scale, options_, ends);
-    const int32_t zero_point =
-        kWide || kFixedPoint || options_.small_ratio ? ends.zero_point : less_bias(ends.zero_point);
+    const int32_t zero_point = kWide || kFixedPoint ? ends.zero_point : less_bias(ends.zero_point);
     if (options_.no_offset) return {ends.lowest_v, ends.highest_v, 0, scaling, zero_point};
     const int64_t lowest_v = ends.lowest_v, highest_v = ends.highest_v;
     const int64_t offset =
@@ -53,22 +52,41 @@ class Requant {
     if (bounds_v || !options_.no_offset) x = wrapping_add(clamp(x, p.lowest_x, p.highest_x), p.offset);
     auto r = Scaling::apply(x, p.scaling, options_);
     if constexpr (kWide) {
-      if constexpr (!kFixedPoint) r = round(r, options_.rounding);
-      const Sum<I> y = add_int32(saturate_int32(r), p.zero_point);
+      const Sum<I> y = add_int32(saturated(r), p.zero_point);
       const I clamped = unclamped(y.saturated, options_).clamped();
       return flagged(options_.overflow == Overflow::kClamp ? clamped : y.wrapped,
                      (clamped == y.saturated) & (clamped == y.wrapped));
-    } else if constexpr (kFixedPoint) {
-      return unclamped(r + p.zero_point, options_);
     } else {
-      if (options_.small_ratio) {
-        return unclamped(round_to_int32(r, options_.rounding) + p.zero_point, options_);
+      if (options_.small_ratio) return unclamped(to_int32(r) + shared_zero_point(), options_);
+      if constexpr (kFixedPoint) {
+        return unclamped(r + p.zero_point, options_);
+      } else {
+        return unclamped(add_rounded(r, options_.rounding, p.zero_point), options_);
       }
-      return unclamped(add_rounded(r, options_.rounding, p.zero_point), options_);
     }
   }
 
  private:
+  // It spares a load from a table in which every lane has the same. mlir has added it before rounding.
+  QK_INLINE int32_t shared_zero_point() const {
+    return options_.arithmetic == Arithmetic::kMlir ? 0 : options_.output_zero_point;
+  }
+
+  // R(r), for an r in range, as it is with a small ratio.
+  QK_INLINE auto to_int32(auto r) const {
+    if constexpr (kFixedPoint) {
+      return convert<int32_t>(r);
+    } else {
+      return round_to_int32(r, options_.rounding);
+    }
+  }
+
+  QK_INLINE auto saturated(auto r) const {
+    if (options_.small_ratio) return to_int32(r);
+    if constexpr (!kFixedPoint) r = round(r, options_.rounding);
+    return saturate_int32(r);
+  }
+
   Options options_;
 };
 

@@ -16,14 +16,18 @@ struct Case {
   bool divide = false;
   bool relu = false;
   bool mask = false;
+  bool wraps = false;
+  bool looks_up = false;  // see Schedule::looks_up
 
-  QK_INLINE bool matches(const Job& job) const {
+  QK_INLINE bool matches(const Job& job, bool job_looks_up) const {
     const Options& o = job.options;
     const Streams& s = job.streams;
     return in == s.in_dtype && out == s.out_dtype && rounding == o.rounding && arithmetic == o.arithmetic &&
            no_offset == o.no_offset && small_ratio == o.small_ratio && divide == o.divide && relu == o.relu &&
-           !o.bypass && mask == (s.mask != nullptr);
+           !o.bypass && mask == (s.mask != nullptr) && overflow() == o.overflow && looks_up == job_looks_up;
   }
+
+  constexpr Overflow overflow() const { return wraps ? Overflow::kWrap : Overflow::kClamp; }
 
   // Restates what matches() found, as constants.
   QK_INLINE void assume(Options& o, Streams& s) const {
@@ -38,6 +42,7 @@ struct Case {
     o.divide = divide;
     o.relu = relu;
     o.bypass = false;
+    o.overflow = overflow();
     if (mask != (s.mask != nullptr)) __builtin_unreachable();
   }
 
@@ -54,6 +59,10 @@ struct Cases {
   // Each of these with the flag clear, and with it set.
   template <bool Case::* kFlag>
   constexpr Cases<kCases..., kCases.with(kFlag)...> either() const {
+    return {};
+  }
+  template <bool Case::* kFlag>
+  constexpr Cases<kCases.with(kFlag)...> with() const {
     return {};
   }
 };
@@ -86,26 +95,34 @@ inline constexpr Cases<> kCases;
 
 template <>
 inline constexpr auto kCases<FakeQuant<Integers<float>>> =
-    (kSameDType<kFloat32, kBFloat16, kFloat16>.either<&Case::divide>() + kRectified<kFloat32, kBFloat16>)
+    (kSameDType<kFloat32, kBFloat16, kFloat16>.either<&Case::divide>() + kRectified<kFloat32, kBFloat16> +
+     kSameDType<kFloat32>.either<&Case::divide>().with<&Case::looks_up>())
         .either<&Case::mask>();
 
 template <>
-inline constexpr auto kCases<StraightThrough<int32_t>> = Cases<Case{kInt32, kInt32}.with(&Case::mask)>{};
+inline constexpr auto kCases<StraightThrough<int32_t>> = kSameDType<kInt32, kInt16>.with<&Case::mask>();
 
 template <>
 inline constexpr auto kCases<Lsq<Integers<float>>> = kSameDType<kFloat32>.either<&Case::divide>();
 
 template <>
 inline constexpr auto kCases<Quant<Integers<float>, false>> =
-    (kToBytes<kFloat32> + kToBytes<kBFloat16> + kToBytes<kFloat16>).either<&Case::divide>();
+    (kToBytes<kFloat32> + kToBytes<kBFloat16> + kToBytes<kFloat16> +
+     Cases<Case{kFloat32, kInt8}>{}.with<&Case::looks_up>())
+        .either<&Case::divide>();
 
 template <>
-inline constexpr Cases<Case{kInt8, kFloat32}, Case{kUInt8, kFloat32}>
-    kCases<Dequant<Integers<float>, int32_t>>;
+inline constexpr auto kCases<Dequant<Integers<float>, int32_t>> =
+    Cases<Case{kInt8, kFloat32}>{}.either<&Case::looks_up>() +
+    Cases<Case{kUInt8, kFloat32}, Case{kInt8, kBFloat16}>{};
 
 template <>
 inline constexpr auto kCases<Requant<FloatRatio<float>, false>> =
     kAccumulators<Arithmetic::kFloat32, Rounding::kHalfEven>;
+
+template <>
+inline constexpr auto kCases<Requant<FloatRatio<float>, true>> =
+    kCases<Requant<FloatRatio<float>, false>>.with<&Case::wraps>();
 
 template <>
 inline constexpr auto kCases<Requant<FloatRatio<double>, false>> =

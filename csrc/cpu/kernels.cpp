@@ -26,7 +26,7 @@ class FormulaKernel final : public Kernel {
   explicit FormulaKernel(const Work& work)
       : options_(work.job.options),
         looks_up_(work.schedule.looks_up()),
-        loop_(looks_up_ ? &FormulaKernel::loop<Case{}, true> : choose_loop(work.job, hot::kCases<Formula>)) {}
+        loop_(choose_loop(work.job, looks_up_, hot::kCases<Formula>)) {}
 
   QK_FLATTEN void fill_tables(const Cells& cells, const Tile& tile) override {
     tables_.fill(Formula(options_), cells, tile);
@@ -46,14 +46,15 @@ class FormulaKernel final : public Kernel {
   using Loop = void (FormulaKernel::*)(const Segment*, int64_t, const Streams&, int64_t);
 
   template <Case... kHot>
-  static Loop choose_loop(const Job& job, Cases<kHot...>) {
-    Loop chosen = &FormulaKernel::loop<Case{}>;
+  static Loop choose_loop(const Job& job, bool looks_up, Cases<kHot...>) {
+    Loop chosen = looks_up ? &FormulaKernel::loop<Case{.looks_up = true}> : &FormulaKernel::loop<Case{}>;
     // The scalar fallback would gain too little to repay the build time.
-    if constexpr (kLanes > 1) ((chosen = kHot.matches(job) ? &FormulaKernel::loop<kHot> : chosen), ...);
+    if constexpr (kLanes > 1)
+      ((chosen = kHot.matches(job, looks_up) ? &FormulaKernel::loop<kHot> : chosen), ...);
     return chosen;
   }
 
-  template <Case kCase, bool kLooksUp = false>
+  template <Case kCase>
   QK_FLATTEN void loop(const Segment* segments, int64_t steps, const Streams& streams, int64_t lookahead) {
     // Local copies: the compiler then knows that no store changes them.
     Options options = options_;
@@ -63,7 +64,7 @@ class FormulaKernel final : public Kernel {
     const Formula formula(options);
     const auto run = [&](Segment segment, int64_t begin, int64_t end, auto params_at) {
       if constexpr (Summing<Formula>) {
-        map_and_sum(formula, s, segment, begin, end, params_at);
+        map_and_sum(formula, s, segment, begin, end, lookahead, params_at);
       } else {
         for (int64_t step = begin; step < end; step += kStep) {
           prefetch_step(s, step + lookahead);
@@ -71,9 +72,10 @@ class FormulaKernel final : public Kernel {
         }
       }
     };
-    if constexpr (kLooksUp) {  // the tile is one segment
+    if constexpr (kCase.looks_up) {  // the tile is one segment
       const int32_t* const cells = cell_of_lane_ + segments->entry;
-      run(*segments, 0, steps * kStep, [&](int64_t i) { return tables_.look_up_lanes(cells + i); });
+      run(*segments, 0, steps * kStep,
+          [&](int64_t i) { return tables_.template look_up_lanes<true>(cells + i); });
     } else {
       tables_.for_each_segment(segments, steps, run);
     }
@@ -103,12 +105,14 @@ class FormulaKernel final : public Kernel {
 
   // Each of a step's 32 positions has its own running sum, on every ISA, so all add in the same order.
   QK_INLINE void map_and_sum(const Formula& formula, const Streams& s, Segment segment, int64_t begin,
-                             int64_t end, auto params_at) {
+                             int64_t end, int64_t lookahead, auto params_at) {
     constexpr int kParts = kStep / kLanes;
     Vec<In> scale[kParts], zero_point[kParts];
     for (int part = 0; part < kParts; ++part) scale[part] = zero_point[part] = In(0);
 
     for (int64_t step = begin; step < end; step += kStep) {
+      prefetch_step(s, step + lookahead);
+      prefetch_step(s.second, s.in_dtype, step + lookahead);
       for (int part = 0; part < kParts; ++part) {
         const int64_t at = step + part * kLanes;
         const auto d = formula(load_input<In>(s.x, s.in_dtype, at), load_input<In>(s.second, s.in_dtype, at),

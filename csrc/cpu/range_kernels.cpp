@@ -8,6 +8,7 @@
 
 #include "cpu/ranges.h"
 #include "cpu/streams.h"
+#include "cpu/tile.h"
 
 namespace qk::cpu::QK_ISA {
 namespace {
@@ -23,6 +24,7 @@ struct Input {
     if constexpr (kDType == DType::kFloat64) return convert<float>(load_input<double>(data, kDType, at));
     return load_input<float>(data, kDType, at);
   }
+  QK_INLINE void prefetch(int64_t at) const { prefetch_step(data, kDType, at); }
   QK_INLINE float element(int64_t at) const { return read_parameter<float>(data, kDType, at); }
 };
 
@@ -46,7 +48,10 @@ QK_INLINE Range<float> range_of_run(auto x, int64_t begin, int64_t length) {
     return range;
   }
   auto lanes = Range<Floats>::empty();
-  for_each_vector(length, [&](int64_t at) { lanes.include(x.lanes(begin + at)); });
+  for_each_vector(length, [&](int64_t at) {
+    x.prefetch(begin + at + kLookahead);
+    lanes.include(x.lanes(begin + at));
+  });
   return {fold(lanes.min, [](auto a, auto b) { return a < b ? a : b; }),
           fold(lanes.max, [](auto a, auto b) { return a > b ? a : b; })};
 }

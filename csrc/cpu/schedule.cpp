@@ -10,8 +10,9 @@ namespace qk::cpu {
 namespace {
 
 constexpr int64_t kItemElements = 1 << 15;
-constexpr int64_t kLanesInCache = 1024;  // a table of this many stays in L1, and is worth a call
-constexpr int64_t kLongRun = 512;        // from here, filling tables costs too little to be worth saving
+constexpr int64_t kLanesInCache = 512;  // a table of this many stays in L1 beside the streams
+constexpr int64_t kLongRun = 512;       // from here, filling tables costs too little to be worth saving
+constexpr int64_t kManyRepeats = 8;     // these repay cutting a tile anew, and spreading its table
 
 struct Repetition {
   int64_t slab, period;
@@ -38,10 +39,15 @@ Repetition find_repetition(const Job& job, const Cells& cells) {
   return best;
 }
 
+// A step then touches at most 8 cells, and 16 lanes at most 4: as many as one register holds on any ISA.
+bool can_look_up(const Cells& cells) { return cells.run() >= 4 && cells.row() % cells.run() == 0; }
+
 // Tiles that start at the same place in a row have one shape, which is then worked out once.
-int64_t tile_length(const Cells& cells, bool looks_up) {
+int64_t tile_length(const Cells& cells, bool looks_up, bool repeats_often) {
   const int64_t longest = std::min(Tile::capacity(cells), kItemElements);
-  const int64_t wanted = Tile::all_lanes(cells) && !looks_up ? kLanesInCache : longest;
+  const bool has_lane_table = Tile::all_lanes(cells) && !looks_up;
+  if (has_lane_table && repeats_often) return kLanesInCache;
+  const int64_t wanted = has_lane_table ? kLanesInCache : longest;
   const int64_t unit = cells.row() <= longest ? std::lcm(cells.row(), kStep) : kStep;
   return unit <= longest ? std::max(unit, wanted / unit * unit) : wanted;
 }
@@ -52,8 +58,9 @@ Schedule::Schedule(const Job& job, const Cells& cells) : size_(job.size) {
   const Repetition repetition = find_repetition(job, cells);
   slab_ = repetition.slab;
   period_ = repetition.period;
-  looks_up_ = period_ == slab_ && Tile::all_lanes(cells) && cells.run() > 1;
-  tile_ = std::min(tile_length(cells, looks_up_), period_);
+  const bool repeats_often = slab_ / period_ >= kManyRepeats;
+  looks_up_ = !repeats_often && Tile::all_lanes(cells) && can_look_up(cells);
+  tile_ = std::min(tile_length(cells, looks_up_, repeats_often), period_);
   repeats_per_group_ = period_ == slab_ ? 1 : kItemElements / tile_;
   slabs_ = ceil_div(size_, slab_);
   tiles_ = ceil_div(period_, tile_);

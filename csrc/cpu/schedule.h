@@ -22,8 +22,8 @@ class Schedule {
   int64_t items() const { return slabs_ * tiles_ * groups_; }
   Item item(int64_t index) const;
 
-  // Whether the cells are short and no tile repeats, as in a depthwise weight. Spreading a tile's table out
-  // to the lanes would then be a pass of its own, during which memory stands idle.
+  // Whether the cells are short and tiles seldom repeat, as in a depthwise weight. Spreading a tile's table
+  // out to the lanes would then be a pass of its own, during which memory stands idle.
   bool looks_up() const { return looks_up_; }
 
   // How many items are worth waking a thread for.

@@ -16,21 +16,24 @@ QK_INLINE Vec<T> load_input(const void* data, DType dtype, int64_t at) {
     if (dtype == DType::kUInt8) return as(uint8_t{});
     if (dtype == DType::kInt16) return as(int16_t{});
   } else if constexpr (std::is_same_v<T, float>) {
-    if (dtype == DType::kBFloat16) return from_bfloat16(as(uint16_t{}));
+    if (dtype == DType::kBFloat16) return as(BFloat16{});
     if (dtype == DType::kFloat16) return as(Float16{});
   }
   return as(T{});
 }
 
 // The lines of one step. They may lie past the end, which a prefetch may and a pointer may not.
+QK_INLINE void prefetch_step(const void* data, DType dtype, int64_t at) {
+  if (kLanes == 1) return;  // the scalar loops never wait for memory
+  const uintptr_t first = reinterpret_cast<uintptr_t>(data) + at * size_of(dtype);
+  __builtin_prefetch(reinterpret_cast<const void*>(first));
+  if (size_of(dtype) > 2) __builtin_prefetch(reinterpret_cast<const void*>(first + 64));
+  asm volatile("");  // GCC takes a function that only prefetches to have no effect, and drops its calls
+}
+
 QK_INLINE void prefetch_step(const Streams& s, int64_t at) {
-  const auto prefetch = [&](const void* data, DType dtype) {
-    const uintptr_t first = reinterpret_cast<uintptr_t>(data) + at * size_of(dtype);
-    __builtin_prefetch(reinterpret_cast<const void*>(first));
-    if (size_of(dtype) > 2) __builtin_prefetch(reinterpret_cast<const void*>(first + 64));
-  };
-  prefetch(s.x, s.in_dtype);
-  if (!s.past_cache) prefetch(s.out, s.out_dtype);
+  prefetch_step(s.x, s.in_dtype, at);
+  if (!s.past_cache) prefetch_step(s.out, s.out_dtype, at);
 }
 
 QK_INLINE void store_half_blocks(const Streams& s, int64_t at, Vec<int32_t> value) {
@@ -55,7 +58,7 @@ QK_INLINE void store_output(const Streams& s, int64_t at, Lanes value) {
     if (s.out_dtype == DType::kInt16) return as(uint16_t{}, value);
     if (s.out_dtype == DType::kNone) return;
   } else if constexpr (std::is_same_v<T, float>) {
-    if (s.out_dtype == DType::kBFloat16) return as(uint16_t{}, to_bfloat16(value));
+    if (s.out_dtype == DType::kBFloat16) return as(BFloat16{}, value);
     if (s.out_dtype == DType::kFloat16) return as(Float16{}, value);
     if (s.past_cache) return stream(static_cast<float*>(s.out) + at, value);
   }

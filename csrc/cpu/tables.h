@@ -28,13 +28,14 @@ class Tables {
     lanes_ = tile.lanes_are_cells ? &by_cell_ : &by_lane_;
     if (tile.lanes_are_cells) return;
     for (int i = 0, count = tile.lane_count; i < count; i += kLanes) {
-      Params p = look_up_lanes(tile.cell_of_lane + i);
+      Params p = look_up_lanes<false>(tile.cell_of_lane + i);
       Formula::each_field([&](auto& column, auto field) { store(column.entry + i, field); }, by_lane_, p);
     }
   }
 
+  template <bool kSlowly>
   QK_INLINE Params look_up_lanes(const int32_t* cells) const {
-    return read(by_cell_, [&](const auto* entries) { return look_up(entries, cells); });
+    return read(by_cell_, [&](const auto* entries) { return look_up<kSlowly>(entries, cells); });
   }
 
   // Calls run(segment, begin, end, params_at) for elements [begin, end) of each segment, until `steps` are

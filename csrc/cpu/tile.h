@@ -11,6 +11,7 @@ namespace qk::cpu {
 
 inline constexpr int kStep = kMaskBits;
 inline constexpr int kTableEntries = 2048;
+inline constexpr int64_t kLookahead = 512;  // a step prefetches what lies this many elements on
 
 // Consecutive steps that get their parameters in one way.
 struct Segment {

@@ -11,9 +11,15 @@
 //   load, store         to and from 8- and 16-bit memory; integer stores keep the low bits
 //   store_clamped       to 8-bit memory, saturating to a range
 //   stream              a float store that need not pass through the cache, and finish_streaming
-//   to_bits             a mask's lanes as bits, the first lane lowest
+//   to_bits             a whole Vec's mask as bits, the first lane lowest
 //   permute             values[indices[lane]]
 //   multiply_q31        as in core/lanes.h
+//
+// A store to bfloat16 first parts the floats into their high and low halves, so that rounding takes half as
+// many registers. The high half goes up if the low one exceeds 0x8000, or equals it and the high one is odd:
+//   carry = (low - (~high & 1)) >> 15, with the difference stopping at 0
+// Only the NaNs 0x7FFF and 0xFFFF could then overflow into a number. A signed saturating sum keeps the first,
+// and an unsigned maximum with `high` the second. No arithmetic gives a NaN whose high half is an infinity's.
 #pragma once
 
 #include <utility>
@@ -133,7 +139,7 @@ QK_INLINE Register<T> load_register(const T* from) {
   return value;
 }
 
-// Small integers are widened to int32, and float16 to float.
+// Small integers are widened to int32, and 16-bit floats to float.
 template <class Stored>
 QK_INLINE auto load(const Stored* from) {
   using T = decltype(+number(*from));
@@ -148,7 +154,7 @@ QK_INLINE auto load(const Stored* from) {
 
 template <class Stored, class T>
 QK_INLINE void store(Stored* to, Vec<T> v) {
-  if constexpr (std::is_integral_v<Stored> && sizeof(Stored) < 4) {
+  if constexpr (sizeof(Stored) < 4 && !std::is_same_v<Stored, Float16>) {
     isa::store(to, v.r);
   } else {
 #pragma GCC unroll 8
@@ -177,11 +183,7 @@ QK_INLINE void store_clamped(Byte* to, Vec<int32_t> v, Byte lowest, Byte highest
 
 template <class Signed>
 QK_INLINE uint32_t to_bits(Vec<Signed> mask) {
-  const Vec<int32_t> narrow = convert<int32_t>(mask);
-  uint32_t bits = 0;
-#pragma GCC unroll 8
-  for (int i = 0; i < narrow.kRegisters; ++i) bits |= isa::to_bits(narrow.r[i]) << (i * narrow.kPerRegister);
-  return bits;
+  return isa::to_bits(convert<int32_t>(mask).r);
 }
 
 template <size_t kDistance, class R, size_t... kLane>
@@ -205,15 +207,17 @@ QK_INLINE T fold(Vec<T> v, auto combine) {
 }
 
 // table[indices[lane]], where each index equals the one before or exceeds it by 1. One register's worth of
-// the table then holds all that a register needs, so a permute does the work of a gather. The table must
-// have that much room after its last entry.
-template <class T>
+// the table then holds all that a register needs, so a permute does the work of a gather. If kSlowly, the
+// indices rise so seldom that it holds all that the whole Vec needs. The table must have that much room after
+// its last entry.
+template <bool kSlowly, class T>
 QK_INLINE Vec<T> look_up(const T* table, const int32_t* indices) {
   return each<T>([&](int i) {
     const int32_t* index = indices + i * Vec<T>::kPerRegister;
-    Register<T> values = load_register(table + *index);
+    const int32_t first = kSlowly ? *indices : *index;
+    Register<T> values = load_register(table + first);
     if constexpr (sizeof(T) == 4) {
-      values = Register<T>(isa::permute(I32(values), load_register(index) - *index));
+      values = Register<T>(isa::permute(I32(values), load_register(index) - first));
     } else {
       for (int lane = 0; lane < Vec<T>::kPerRegister; ++lane) values[lane] = table[index[lane]];
     }

@@ -8,8 +8,6 @@
 namespace qk::cpu {
 namespace {
 
-constexpr int64_t kLookahead = 512;
-
 int out_bytes(const Streams& s) { return size_of(s.out_dtype) * (s.half_block == HalfBlock::kNo ? 1 : 2); }
 
 // The tensor's last few elements take the same code as the rest, in buffers padded with zeros.

@@ -52,6 +52,14 @@ void add_offsets(Planner& planner, Job& job, const RescaleArguments& a) {
   job.options.no_offset = known_zero(a.input_zero_point) && known_zero(a.bias);
 }
 
+// Says whether the output has one narrow zero point that the host knows, and puts it in the options.
+bool share_zero_point(Job& job) {
+  const Parameter& zero_point = job.params[3];
+  if (zero_point.dtype != DType::kNone || std::abs(zero_point.constant) > kNarrow) return false;
+  job.options.output_zero_point = zero_point.value<int32_t>();
+  return true;
+}
+
 // The values of a parameter that varies along one dimension at most.
 template <class Real>
 std::vector<Real> values_of(const View& param) {
@@ -104,7 +112,7 @@ Job make_job(const RequantArguments& a) {
   planner.expect_scale("input_scale", input_scale, precision, ScaleUse::kFactor);
   planner.expect_scale("output_scale", output_scale, precision, ScaleUse::kDivisor);
   add_offsets(planner, job, a);
-  job.options.small_ratio = known_small_ratio(input_scale, output_scale);
+  job.options.small_ratio = share_zero_point(job) && known_small_ratio(input_scale, output_scale);
   planner.finish();
   if (kind != kQdq && kind != kMlir && !job.options.small_ratio) {
     (float64 ? expect_finite_ratio<double> : expect_finite_ratio<float>)(planner, input_scale, output_scale,
@@ -140,7 +148,7 @@ Job make_job(const RequantFixedArguments& a) {
   planner.expect_within("multiplier", &a.multiplier, 0, INT32_MAX);
   planner.expect_within("shift", &a.shift, 0, 62);
   add_offsets(planner, job, a);
-  job.options.small_ratio = known_within(a.shift, DType::kInt32, 34, 62);
+  job.options.small_ratio = share_zero_point(job) && known_within(a.shift, DType::kInt32, 34, 62);
   planner.finish();
   return job;
 }

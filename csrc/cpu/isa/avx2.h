@@ -65,13 +65,23 @@ QK_INLINE I32 load(const int16_t* from) { return I32(_mm256_cvtepi16_epi32(load1
 QK_INLINE I32 load(const uint16_t* from) { return I32(_mm256_cvtepu16_epi32(load16(from))); }
 QK_INLINE F32 load(const Float16* from) { return _mm256_cvtph_ps(load16(from)); }
 
+// Loading the 16 bytes into both halves costs nothing, and leaves one shuffle to do. An index of -1 gives 0.
+QK_INLINE F32 load(const BFloat16* from) {
+  const I32 pairs = I32{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x0100FFFF;
+  return F32(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load16(from)), __m256i(pairs)));
+}
+
 QK_INLINE __m256i pack(I32 a, I32 b, int32_t kept_bits) {
   return _mm256_packus_epi32(__m256i(a & kept_bits), __m256i(b & kept_bits));
 }
 
+// The same for bytes, which have been packed twice.
+QK_INLINE __m256i unmix_bytes(__m256i packed) {
+  return _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+}
+
 QK_INLINE void store_packed(void* to, __m256i bytes) {
-  const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
-  _mm256_storeu_si256(static_cast<__m256i*>(to), _mm256_permutevar8x32_epi32(bytes, order));
+  _mm256_storeu_si256(static_cast<__m256i*>(to), unmix_bytes(bytes));
 }
 
 template <class Byte>
@@ -89,6 +99,19 @@ QK_INLINE void store(uint16_t* to, const I32 (&v)[4]) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), unmix(pack(v[0], v[1], 0xFFFF)));
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to + 16), unmix(pack(v[2], v[3], 0xFFFF)));
 }
+QK_INLINE __m256i to_bfloat16(F32 a, F32 b) {
+  const __m256i apart =
+      _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+  const __m256i first = _mm256_shuffle_epi8(__m256i(a), apart),
+                second = _mm256_shuffle_epi8(__m256i(b), apart);
+  const auto high = U16(_mm256_unpackhi_epi64(first, second));
+  const U16 carry = U16(_mm256_subs_epu16(_mm256_unpacklo_epi64(first, second), __m256i(~high & 1))) >> 15;
+  return unmix(_mm256_max_epu16(_mm256_adds_epi16(__m256i(high), __m256i(carry)), __m256i(high)));
+}
+QK_INLINE void store(BFloat16* to, const F32 (&v)[4]) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), to_bfloat16(v[0], v[1]));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to + 16), to_bfloat16(v[2], v[3]));
+}
 QK_INLINE void store(Float16* to, F32 value) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }
@@ -96,7 +119,11 @@ QK_INLINE void store(Float16* to, F32 value) {
 QK_INLINE void stream(float* to, F32 value) { _mm256_stream_ps(to, value); }
 QK_INLINE void finish_streaming() { _mm_sfence(); }
 
-QK_INLINE uint32_t to_bits(I32 mask) { return _mm256_movemask_ps(__m256(mask)); }
+QK_INLINE uint32_t to_bits(const I32 (&mask)[4]) {
+  const __m256i a = _mm256_packs_epi32(__m256i(mask[0]), __m256i(mask[1])),
+                b = _mm256_packs_epi32(__m256i(mask[2]), __m256i(mask[3]));
+  return _mm256_movemask_epi8(unmix_bytes(_mm256_packs_epi16(a, b)));
+}
 
 QK_INLINE I32 permute(I32 values, I32 indices) {
   return I32(_mm256_permutevar8x32_epi32(__m256i(values), __m256i(indices)));

@@ -75,23 +75,37 @@ QK_INLINE I32 load(const uint8_t* from) { return I32(_mm512_cvtepu8_epi32(load16
 QK_INLINE I32 load(const int16_t* from) { return I32(_mm512_cvtepi16_epi32(load32(from))); }
 QK_INLINE I32 load(const uint16_t* from) { return I32(_mm512_cvtepu16_epi32(load32(from))); }
 QK_INLINE F32 load(const Float16* from) { return _mm512_cvtph_ps(load32(from)); }
+QK_INLINE F32 load(const BFloat16* from) { return F32(load(&from->bits) << 16); }
+
+// Packing works within each 128-bit quarter. This puts the eighths of its result back in order.
+QK_INLINE __m512i unmix(__m512i packed) {
+  return _mm512_permutexvar_epi64(__m512i(I64{0, 2, 4, 6, 1, 3, 5, 7}), packed);
+}
 
 QK_INLINE void store(uint8_t* to, const I32 (&v)[2]) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_cvtepi32_epi8(__m512i(v[0])));
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to + 16), _mm512_cvtepi32_epi8(__m512i(v[1])));
 }
-// Packing works within each 128-bit quarter, so its result has to be put back in order.
 template <class Byte>
 QK_INLINE void store_clamped(Byte* to, const I32 (&v)[2], Byte lowest, Byte highest) {
   const auto words = Register<int16_t>(_mm512_packs_epi32(__m512i(v[0]), __m512i(v[1])));
-  const auto ordered = _mm512_permutexvar_epi64(__m512i(I64{0, 2, 4, 6, 1, 3, 5, 7}),
-                                                __m512i(clamp_register<int16_t>(words, lowest, highest)));
+  const auto ordered = unmix(__m512i(clamp_register<int16_t>(words, lowest, highest)));
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_cvtepi16_epi8(ordered));
 }
 
 QK_INLINE void store(uint16_t* to, const I32 (&v)[2]) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_cvtepi32_epi16(__m512i(v[0])));
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to + 16), _mm512_cvtepi32_epi16(__m512i(v[1])));
+}
+QK_INLINE void store(BFloat16* to, const F32 (&v)[2]) {
+  const __m512i apart =
+      _mm512_broadcast_i32x4(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+  const __m512i first = _mm512_shuffle_epi8(__m512i(v[0]), apart),
+                second = _mm512_shuffle_epi8(__m512i(v[1]), apart);
+  const auto high = U16(_mm512_unpackhi_epi64(first, second));
+  const U16 carry = U16(_mm512_subs_epu16(_mm512_unpacklo_epi64(first, second), __m512i(~high & 1))) >> 15;
+  _mm512_storeu_si512(
+      to, unmix(_mm512_max_epu16(_mm512_adds_epi16(__m512i(high), __m512i(carry)), __m512i(high))));
 }
 QK_INLINE void store(Float16* to, F32 value) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
@@ -100,7 +114,9 @@ QK_INLINE void store(Float16* to, F32 value) {
 QK_INLINE void stream(float* to, F32 value) { _mm512_stream_ps(to, value); }
 QK_INLINE void finish_streaming() { _mm_sfence(); }
 
-QK_INLINE uint32_t to_bits(I32 mask) { return _mm512_movepi32_mask(__m512i(mask)); }
+QK_INLINE uint32_t to_bits(const I32 (&mask)[2]) {
+  return _mm512_movepi16_mask(unmix(_mm512_packs_epi32(__m512i(mask[0]), __m512i(mask[1]))));
+}
 
 QK_INLINE I32 permute(I32 values, I32 indices) {
   return I32(_mm512_permutexvar_epi32(__m512i(indices), __m512i(values)));

@@ -66,6 +66,7 @@ QK_INLINE I32 load(const uint8_t* from) {
 QK_INLINE I32 load(const int16_t* from) { return vmovl_s16(vld1_s16(from)); }
 QK_INLINE I32 load(const uint16_t* from) { return I32(vmovl_u16(vld1_u16(from))); }
 QK_INLINE F32 load(const Float16* from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(&from->bits))); }
+QK_INLINE F32 load(const BFloat16* from) { return F32(vshll_n_u16(vld1_u16(&from->bits), 16)); }
 
 template <class Byte>
 QK_INLINE void store_clamped(Byte* to, const I32 (&v)[4], Byte lowest, Byte highest) {
@@ -84,6 +85,15 @@ QK_INLINE void store(uint16_t* to, const I32 (&v)[4]) {
   vst1q_u16(to, pack(v[0], v[1]));
   vst1q_u16(to + 8, pack(v[2], v[3]));
 }
+QK_INLINE U16 to_bfloat16(F32 a, F32 b) {
+  const U16 high = vuzp2q_u16(uint16x8_t(a), uint16x8_t(b));
+  const U16 carry = vqsubq_u16(pack(I32(a), I32(b)), ~high & 1) >> 15;
+  return vmaxq_u16(U16(vqaddq_s16(int16x8_t(high), int16x8_t(carry))), high);
+}
+QK_INLINE void store(BFloat16* to, const F32 (&v)[4]) {
+  vst1q_u16(&to[0].bits, to_bfloat16(v[0], v[1]));
+  vst1q_u16(&to[8].bits, to_bfloat16(v[2], v[3]));
+}
 QK_INLINE void store(Float16* to, F32 value) {
   vst1_u16(&to->bits, vreinterpret_u16_f16(vcvt_f16_f32(value)));
 }
@@ -92,7 +102,10 @@ QK_INLINE void store(Float16* to, F32 value) {
 QK_INLINE void stream(float* to, F32 value) { vst1q_f32(to, value); }
 QK_INLINE void finish_streaming() {}
 
-QK_INLINE uint32_t to_bits(I32 mask) { return vaddvq_s32(mask & I32{1, 2, 4, 8}); }
+QK_INLINE uint32_t to_bits(const I32 (&mask)[4]) {
+  const U16 bit = {1, 2, 4, 8, 16, 32, 64, 128};
+  return vaddvq_u16((pack(mask[0], mask[1]) & bit) | (pack(mask[2], mask[3]) & (bit << 8)));
+}
 
 // The table lookup moves bytes, so lane i asks for bytes 4i to 4i + 3.
 QK_INLINE I32 permute(I32 values, I32 indices) {

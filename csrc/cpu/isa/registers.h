@@ -19,6 +19,7 @@ using F32 = Register<float>;
 using F64 = Register<double>;
 using I32 = Register<int32_t>;
 using I64 = Register<int64_t>;
+using U16 = Register<uint16_t>;
 
 template <class T>
 QK_INLINE Register<T> clamp_register(Register<T> value, T lowest, T highest) {

@@ -20,6 +20,7 @@ QK_INLINE void store(Stored* to, T value) {
   *to = static_cast<Stored>(value);
 }
 QK_INLINE void store(Float16* to, float value) { to->bits = static_cast<uint16_t>(to_float16(value)); }
+QK_INLINE void store(BFloat16* to, float value) { to->bits = static_cast<uint16_t>(to_bfloat16(value)); }
 
 template <class Byte>
 QK_INLINE void store_clamped(Byte* to, int32_t value, Byte lowest, Byte highest) {
@@ -36,7 +37,7 @@ QK_INLINE T fold(T value, auto) {
   return value;
 }
 
-template <class T>
+template <bool, class T>
 QK_INLINE T look_up(const T* table, const int32_t* indices) {
   return table[*indices];
 }
