@@ -77,7 +77,8 @@ set(CMAKE_SKIP_RPATH ON)  # `import torch` has loaded its libraries by the time 
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
-pybind11_add_module(_C NO_EXTRAS csrc/python/module.cpp csrc/python/plan.cpp csrc/torch/schemas.cpp csrc/torch/cpu.cpp)
+file(GLOB python_sources CONFIGURE_DEPENDS csrc/python/*.cpp)
+pybind11_add_module(_C NO_EXTRAS ${python_sources} csrc/torch/schemas.cpp csrc/torch/cpu.cpp)
 list(JOIN CMAKE_CUDA_ARCHITECTURES " " architectures)
 target_compile_definitions(_C PRIVATE QK_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
                                       QK_CUDA_VERSION="${CMAKE_CUDA_COMPILER_VERSION}" QK_WHY_NO_CUDA="${QK_WHY_NO_CUDA}"

@@ -13,7 +13,9 @@ import torch
 from torch import nn
 from torch.autograd import Function, forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.profiler import profile
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import qk
 from qk import _torch
@@ -117,6 +119,22 @@ def test_schema_of():
 
 def test_all_op_names():
     assert "aten::add.Tensor" in _torch.all_op_names()
+
+
+def test_watchers():
+    def alarms(*_):
+        seen.append([test() is not quiet for test, quiet in _torch.watchers()])
+        return torch.ones(())
+
+    seen = []
+    alarms()
+    assert not any(seen[0])
+    for context in (torch.device("cpu"), FlopCounterMode(display=False), forward_ad.dual_level(), profile()):
+        with context:
+            alarms()
+    torch.func.vmap(alarms)(torch.ones(1))
+    torch.jit.trace(alarms, torch.ones(1), check_trace=False)
+    assert sorted(answers.index(True) for answers in seen[1:]) == [*range(len(_torch.watchers()))]
 
 
 def test_direct_call():

@@ -1,4 +1,4 @@
-// qk._C: build facts, the choice of ISA, the tables that Python shares, and the planner.
+// qk._C: build facts, the choice of ISA, the tables that Python shares, the planner and the shortcuts.
 
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -9,6 +9,7 @@
 #include "cpu/pages.h"
 #include "plan/names.h"
 #include "python/plan.h"
+#include "python/shortcut.h"
 
 namespace py = pybind11;
 
@@ -43,4 +44,5 @@ PYBIND11_MODULE(_C, module) {
   module.attr("ROUNDINGS") = roundings;
 
   qk::bind_planner(module);
+  qk::python::bind_shortcuts(module);
 }

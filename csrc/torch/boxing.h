@@ -109,6 +109,17 @@ class Unboxed {
 inline const View* view_of(const View& argument) { return &argument; }
 inline const View* view_of(const View* argument) { return argument; }
 
+// Those of an op that has `out`: its input, and then its parameters.
+template <class Arguments>
+std::array<const View*, 1 + kMaxParams> tensor_arguments(const Arguments& arguments) {
+  std::array<const View*, 1 + kMaxParams> views{};
+  size_t count = 0;
+  Arguments::fields(arguments, [&]<class T>(std::string_view, const T& field) {
+    if constexpr (kIsTensor<T>) views.at(count++) = view_of(field);
+  });
+  return views;
+}
+
 // The tensor behind an argument of an Unboxed.
 inline const Tensor& tensor_of(const View& argument) { return *static_cast<const Tensor*>(argument.owner); }
 

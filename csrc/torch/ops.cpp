@@ -87,12 +87,7 @@ Tensor kernel(const Arguments& a) {
 template <class Arguments>
 void kernel_into(const Tensor& out, const Arguments& a) {
   Job job = plan::make_job(a);
-  std::array<const View*, 1 + kMaxParams> inputs{};
-  size_t count = 0;
-  Arguments::fields(a, [&]<class T>(std::string_view, const T& field) {
-    if constexpr (kIsTensor<T>) inputs.at(count++) = view_of(field);
-  });
-  plan::expect_out(Arguments::kSignature.name, job, out.view(), inputs);
+  plan::expect_out(Arguments::kSignature.name, job, out.view(), tensor_arguments(a));
   run(job, tensor_of(a.x), out);
 }
 

@@ -18,6 +18,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
 from itertools import islice
@@ -68,6 +69,21 @@ def all_op_names() -> list[str]:
 def direct_call(op: Any) -> Callable[..., Any]:
     """The op without its wrapper in Python."""
     return op._op  # type: ignore[no-any-return]
+
+
+def watchers() -> list[tuple[Callable[[], object], object]]:
+    """Tests for a mode, transform, tracer or profiler that must see each op, with their answers for none.
+
+    They are all native, so that calling them is quick and gives torch.compile no frame to take.
+    """
+    return [
+        (torch._C._is_torch_function_mode_enabled, False),
+        (torch._C._len_torch_dispatch_stack, 0),
+        (torch._C._are_functorch_transforms_active, False),
+        (partial(getattr, forward_ad, "_current_level"), -1),
+        (torch._C._is_tracing, False),
+        (torch._C._autograd._profiler_enabled, False),
+    ]
 
 
 # Autograd.

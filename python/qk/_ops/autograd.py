@@ -16,11 +16,12 @@ from torch.autograd import Function, forward_ad
 
 from qk import _torch
 from qk._ops.native import LIBRARY
+from qk._ops.shortcut import shortcut, traceable_shortcut
 from qk._ops.table import OPS, STATE
 
 _gated_fake_quant = OPS["gated_fake_quant"].overload
-_fake_quant_with_mask = OPS["_fake_quant_with_mask"].overload
-_straight_through = OPS["_straight_through"].overload
+_fake_quant_with_mask = traceable_shortcut("_fake_quant_with_mask", OPS["_fake_quant_with_mask"].overload)
+_straight_through = traceable_shortcut("_straight_through", OPS["_straight_through"].overload)
 _lsq = OPS["_lsq"].overload
 
 
@@ -122,7 +123,7 @@ def marks_state_changed(op: Any, x: Tensor, *args: Any, **options: Any) -> Any:
 
 for _op in OPS.values():
     if _op.autograd == "fake_quant":
-        LIBRARY.impl(_op.name, partial(_fake_quant_autograd, _op.overload), "Autograd")
+        LIBRARY.impl(_op.name, shortcut(_op.name, partial(_fake_quant_autograd, _op.overload)), "Autograd")
     elif _op.autograd != "warn":
         LIBRARY.impl(_op.name, torch.library.fallthrough_kernel, "Autograd")
     if _op.autograd == "in_place":

@@ -19,9 +19,11 @@ from qk._ops.arguments import (
     simulated_range,
 )
 from qk._ops.native import _C
+from qk._ops.shortcut import with_shortcut
 from qk._targets import resolve
 
 
+@with_shortcut
 def requant(
     x: Tensor,
     input_scale: Tensor | float,
@@ -76,6 +78,7 @@ def requant(
     )
 
 
+@with_shortcut
 def requant_fixed(
     x: Tensor,
     multiplier: Tensor | int,
@@ -131,6 +134,7 @@ def quantize_multiplier(ratio: float) -> tuple[int, int]:
     return _C.quantize_multiplier(ratio)
 
 
+@with_shortcut
 def quant(
     x: Tensor,
     scale: Tensor | float,
@@ -170,6 +174,7 @@ def quant(
     )
 
 
+@with_shortcut
 def dequant(
     x: Tensor,
     scale: Tensor | float,
@@ -199,6 +204,7 @@ def dequant(
     )
 
 
+@with_shortcut
 def fake_quant(
     x: Tensor,
     scale: Tensor | float,

@@ -14,6 +14,7 @@ from torch.autograd import Function
 from qk import _torch
 from qk._formats import Format
 from qk._ops.autograd import Masked
+from qk._ops.shortcut import shortcut
 from qk._ops.table import OPS
 
 _observe = OPS["observe"].overload
@@ -125,7 +126,8 @@ class _Direct(NamedTuple):
 def _direct() -> _Direct:
     """A small tensor's step is mostly Python, so the fused path skips torch's wrappers."""
     step, masked = (
-        _torch.direct_call(OPS[name].overload) for name in ("_observe_fake_quant", "_straight_through")
+        shortcut(name, _torch.direct_call(OPS[name].overload))
+        for name in ("_observe_fake_quant", "_straight_through")
     )
     return _Direct(step, masked, _torch.direct_apply(_Fused), _torch.increment_version)
 

@@ -100,6 +100,7 @@ def main(wanted=""):
         call, elements, size = make()
         with qk.use_backend("reference"):
             expected = call()
+        qk._C.allow_shortcuts(False)  # they would run the CPU's kernels
         results, count = counter.count(call)
         verdict = "" if count <= CEILINGS.get(name, BUDGET) * elements * size else " OVER THE BUDGET"
         verdict += "" if all(map(agree, results, expected)) else " WRONG RESULT"

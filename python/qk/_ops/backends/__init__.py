@@ -22,6 +22,7 @@ from qk._ops import native
 from qk._ops.backends import reference
 from qk._ops.backends.kernels import Outputs, kernels
 from qk._ops.backends.replay import remembering
+from qk._ops.native import _C
 from qk._ops.plan import Call
 
 BACKENDS = ("native", "triton", "reference")
@@ -106,6 +107,7 @@ def _choose(backend: str | None) -> None:
     global _chosen, _overrides
     _chosen, _overrides = backend, None  # a library takes its kernels with it
     _usable.clear()
+    _C.allow_shortcuts(backend in (None, "native"))
     _overrides = torch.library.Library("qk", "IMPL")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")

@@ -1,0 +1,154 @@
+// Small calls on the CPU, without torch's dispatcher, which takes several times as long as their kernels.
+//
+// A shortcut takes only the calls for which torch/ops.cpp would do no more than plan, allocate and launch. It
+// passes any other on, untouched. That includes a bad call, so each error still has one source.
+
+#include "python/shortcut.h"
+
+#include <array>
+
+#include "plan/result.h"
+#include "python/call.h"
+#include "torch/backend.h"
+#include "torch/boxing.h"
+
+namespace py = pybind11;
+
+namespace qk::python {
+namespace {
+
+constexpr int64_t kMostElements = 1 << 20;  // beyond this, the dispatcher's share is nothing
+
+bool allowed = true;
+
+struct Hooks {
+  py::object fallback, find_watchers, mark_changed;
+  py::object
+      watchers;  // found at first use: pairs of a function, and what it gives while nothing is watching
+
+  bool is_watched() {
+    if (!watchers) watchers = py::tuple(find_watchers());
+    for (const py::handle pair : py::reinterpret_borrow<py::tuple>(watchers)) {
+      const py::object answer = checked(PyObject_CallNoArgs(PyTuple_GET_ITEM(pair.ptr(), 0)));
+      if (!answer.is(py::handle(PyTuple_GET_ITEM(pair.ptr(), 1)))) return true;
+    }
+    return false;
+  }
+};
+
+template <class Arguments>
+const View& input_of(const Arguments& a) {
+  return a.x;
+}
+const View& input_of(const plan::StraightThroughArguments& a) { return a.grad; }
+
+// Gives the job the memory that only its op has. Returns how many words of mask the op gives beside its
+// result, if it gives a mask.
+std::optional<int64_t> complete(Job&, const auto&) { return {}; }
+
+std::optional<int64_t> complete(Job& job, const plan::FakeQuantWithMaskArguments&) {
+  return ceil_div(job.size, kMaskBits);
+}
+
+std::optional<int64_t> complete(Job& job, const plan::ObserveFakeQuantArguments& a) {
+  const auto floats = [](const View& view) { return static_cast<float*>(const_cast<void*>(view.data)); };
+  job.observation.state = {floats(a.min_val), floats(a.max_val), floats(a.scale),
+                           static_cast<int32_t*>(const_cast<void*>(a.zero_point.data))};
+  return a.with_mask ? ceil_div(job.size, kMaskBits) : 0;
+}
+
+std::optional<int64_t> complete(Job& job, const plan::StraightThroughArguments& a) {
+  job.streams.mask = static_cast<uint32_t*>(const_cast<void*>(a.mask.data));
+  return {};
+}
+
+// Whether nothing has to be copied, before the kernel or after it.
+template <class Arguments>
+bool is_simple(const Call<Arguments>& call) {
+  const View& x = input_of(call.arguments);
+  if (x.owner == nullptr || x.rank() > kMaxRank || x.size() == 0 || x.size() > kMostElements) return false;
+  if constexpr (std::is_same_v<Arguments, plan::StraightThroughArguments>) {
+    if (!std::ranges::equal(x.strides, call.arguments.strides)) return false;
+  }
+  return x.dense() && (!call.out || std::ranges::equal(x.strides, call.out->strides));
+}
+
+// Null if the call is not one to take.
+template <class Arguments>
+py::object run(const Call<Arguments>& call, const Hooks& hooks) {
+  const Arguments& a = call.arguments;
+  const View& x = input_of(a);
+  Job job = plan::make_job(a);
+  if (job.options.overflow == Overflow::kRaise) return {};
+  job.streams.x = x.data;
+
+  Allocated result{}, mask{};
+  if (call.out) {
+    if constexpr (Arguments::kSignature.has_out)
+      plan::expect_out(Arguments::kSignature.name, job, *call.out, tensor_arguments(a));
+    result = {py::reinterpret_borrow<py::object>(object_of(*call.out)), const_cast<void*>(call.out->data)};
+  } else {
+    result = empty_like(x, job.op == Op::kStraightThrough ? x.dtype : job.streams.out_dtype);
+  }
+  job.streams.out = result.data;
+  if (const std::optional<int64_t> words = complete(job, a)) {
+    mask = empty_words(x, *words);
+    if (*words > 0) job.streams.mask = static_cast<uint32_t*>(mask.data);
+  }
+  {
+    const py::gil_scoped_release released;
+    launch(job, x.device, 0);
+  }
+  if (call.out) hooks.mark_changed(result.tensor);
+  return mask.tensor ? py::make_tuple(result.tensor, mask.tensor) : std::move(result.tensor);
+}
+
+template <class Arguments>
+PyObject* enter(PyObject* self, PyObject* const* values, Py_ssize_t positional, PyObject* keywords) {
+  Hooks& hooks = *static_cast<Hooks*>(PyCapsule_GetPointer(self, nullptr));
+  try {
+    if (Call<Arguments> call; allowed && positional > 0 && is_plain_type(values[0]) && !hooks.is_watched() &&
+                              call.read(values, positional, keywords) && is_simple(call)) {
+      if (py::object results = run(call, hooks)) return results.release().ptr();
+    }
+  } catch (py::error_already_set& error) {
+    error.restore();
+    return nullptr;
+  } catch (const std::bad_alloc&) {
+    return PyErr_NoMemory();
+  } catch (const std::runtime_error&) {
+    // The planner has refused the call, and nothing has been written.
+  }
+  return PyObject_Vectorcall(hooks.fallback.ptr(), values, positional, keywords);
+}
+
+template <class... Arguments>
+py::object make_shortcut(TypeList<Arguments...>, std::string_view op, Hooks hooks) {
+  static PyMethodDef methods[] = {{Arguments::kSignature.name.data(),
+                                   reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(enter<Arguments>)),
+                                   METH_FASTCALL | METH_KEYWORDS}...};
+  for (PyMethodDef& method : methods) {
+    if (method.ml_name != op) continue;
+    const py::capsule self(new Hooks(std::move(hooks)), [](void* own) { delete static_cast<Hooks*>(own); });
+    return py::reinterpret_steal<py::object>(PyCFunction_New(&method, self.ptr()));
+  }
+  throw py::key_error("qk." + std::string(op) + " has no shortcut");
+}
+
+using Shortcuts = TypeList<plan::RequantArguments, plan::RequantFixedArguments, plan::QuantArguments,
+                           plan::DequantArguments, plan::FakeQuantArguments, plan::GatedFakeQuantArguments,
+                           plan::FakeQuantWithMaskArguments, plan::StraightThroughArguments,
+                           plan::ObserveFakeQuantArguments>;
+
+}  // namespace
+
+void bind_shortcuts(py::module_& module) {
+  look_up_torch();
+  module.def("allow_shortcuts", [](bool now) { allowed = now; });
+  module.def("shortcut",
+             [](std::string_view op, py::object fallback, py::object find_watchers, py::object mark_changed) {
+               return make_shortcut(Shortcuts{}, op, {fallback, find_watchers, mark_changed});
+             });
+}
+
+}  // namespace qk::python
