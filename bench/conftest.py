@@ -24,7 +24,6 @@ from qk._text import format_table
 from results import BEST_PEER, HEADINGS, Result
 from rows import Row, parse_size
 
-_ALL_THREADS = torch.get_num_threads()
 _GPU_BACKENDS = {"cuda": "native", "triton": "triton"}
 _PACKAGES = ("torch", "triton", "torchao", "coreai-opt", "onnxruntime")
 _results: list[Result] = []
@@ -82,7 +81,6 @@ def pytest_benchmark_update_machine_info(machine_info: dict[str, Any]) -> None:
     installed = {dist.name.replace("_", "-"): dist.version for dist in metadata.distributions()}
     versions = {name: installed[name] for name in _PACKAGES if name in installed}
     machine_info["qk"] = {
-        "threads": _ALL_THREADS,
         "cores": os.cpu_count(),
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
         "versions": {"qk": qk.__version__, **versions, "compiler": _C.COMPILER},
@@ -101,7 +99,7 @@ def backend(request: pytest.FixtureRequest) -> Iterator[str]:
 
 @pytest.fixture
 def race(benchmark: Any, row: Row, backend: str, request: pytest.FixtureRequest) -> Callable[[Contest], None]:
-    threads, on_gpu = _ALL_THREADS if row.all_threads else 1, backend in _GPU_BACKENDS
+    threads, on_gpu = row.threads, backend in _GPU_BACKENDS
     torch.set_num_threads(threads)
     torch.manual_seed(0)
 

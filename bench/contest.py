@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 Contender = Callable[[], Any]
-FLOOR, ONE_THREAD = "floor", "one thread"
+FLOOR, CAST, PER_TENSOR, ONE_THREAD = "floor", "torch's cast", "per tensor", "one thread"
 
 _WARM_SECONDS = 4e-3
 _SLOW_SECONDS = 0.05  # a call this long needs no warming

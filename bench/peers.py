@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import fbgemm_kernels
-from contest import FLOOR, Contender, Contest
+from contest import CAST, FLOOR, Contender, Contest
 from workload import RATIO, SCALE, ZERO_POINT, Workload
 
 INT8 = (-128, 127)
@@ -111,7 +111,7 @@ def onnxruntime(w: Workload) -> Contender:
 def _peers_for(w: Workload, compile: bool) -> dict[str, Contender]:
     """All that can do the job. Compiling takes seconds, so a row may do without."""
     row = w.row
-    plain = w.x.is_cpu and row.layout.per_tensor and row.dtype == torch.float32 and not row.all_threads
+    plain = w.x.is_cpu and row.layout.per_tensor and row.dtype == torch.float32 and row.threads == 1
     able = {
         "ATen": (aten, not row.out),
         "torch.compile": (compiled, compile and not row.out),
@@ -131,6 +131,8 @@ def contest_for(
 ) -> Contest:
     """qk against the floor and every peer. A target for a peer that cannot run here is dropped."""
     peers, baselines = _peers_for(w, compile), {FLOOR: w.floor(), **(baselines or {})}
+    if CAST in (targets or {}):
+        baselines[CAST] = w.cast()
     targets = {name: limit for name, limit in (targets or {}).items() if name in {**peers, **baselines}}
     step = 1.0 if w.row.op in ("requant", "quant") else 2 * SCALE  # bfloat16 may round a step upwards
     return Contest(w.qk(), peers, baselines, targets, step=step, bytes_moved=w.bytes_moved)

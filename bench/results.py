@@ -8,7 +8,16 @@ from pathlib import Path
 from typing import Any
 
 BEST_PEER = "best peer"
-HEADINGS = ["Row", "Back end", "qk", "GB/s", "Baselines", "Peers", "qk's time over theirs, and the target"]
+HEADINGS = [
+    "Row",
+    "Back end",
+    "qk",
+    "GB/s",
+    "Share of floor",
+    "Baselines",
+    "Peers",
+    "qk's time over theirs, and the target",
+]
 
 
 def microseconds(seconds: float) -> str:
@@ -52,12 +61,14 @@ class Result:
             text = f"{rival} {self.ratio(rival):#.3g}{limit}"
             return f"**{text}**" if rival in self.misses() else text
 
-        rivals = dict.fromkeys([*self.baselines, *([BEST_PEER] if self.peers else []), *self.targets])
+        others = (name for name in self.baselines if name != "floor")
+        rivals = dict.fromkeys([*others, *([BEST_PEER] if self.peers else []), *self.targets])
         return [
             self.name,
             self.backend,
             microseconds(self.seconds),
             f"{self.bytes_moved / self.seconds / 1e9:.1f}" if self.bytes_moved else "",
+            f"{1 / self.ratio('floor'):.0%}" if "floor" in self.baselines else "",
             listing(self.baselines),
             listing(self.peers),
             "; ".join(filter(None, [", ".join(map(verdict, rivals)), self.note])),
@@ -84,6 +95,6 @@ def _stamp(saved: dict[str, Any]) -> str:
     hardware = [machine["cpu"].get("brand_raw", machine["machine"]), f"{ours['cores']} cores", ours["gpu"]]
     versions = {**ours["versions"], "Python": machine["python_version"]}
     return (
-        f'{", ".join(filter(None, hardware))}; {machine["system"]}; "all threads" is {ours["threads"]}. '
+        f"{', '.join(filter(None, hardware))}; {machine['system']}. "
         f"{', '.join(f'{name} {version}' for name, version in versions.items())}."
     )

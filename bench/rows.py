@@ -58,7 +58,8 @@ class Row:
     dtype: torch.dtype = torch.float32  # of the side that is float
     variant: str = ""
     out: bool = False
-    all_threads: bool = False
+    function: bool = False  # qk's function, and not the raw op; `out` always needs that
+    threads: int = 1
 
     @property
     def size(self) -> int:
@@ -66,12 +67,12 @@ class Row:
 
     def __str__(self) -> str:
         parts = (
-            self.op,
+            f"qk.{self.op}" if self.function else self.op,
             self.variant,
             self.layout.name,
             format_size(self.size),
             "" if self.dtype == torch.float32 else str(self.dtype).removeprefix("torch."),
             "out=" if self.out else "",
-            "all threads" if self.all_threads else "",
+            f"{self.threads} threads" if self.threads > 1 else "",
         )
         return ", ".join(part for part in parts if part)

@@ -19,8 +19,7 @@ ROWS += [Row("fake_quant", layout, torch.bfloat16) for layout in LAYOUTS]
 def test_gpu(race, row, backend):
     """On the GPU."""
     w = Workload(row, "cuda")
-    source = w.x.new_empty(w.bytes_moved // 2, dtype=torch.uint8)
-    race(contest_for(w, {FLOOR: 1 / SHARE_OF_COPY[backend]}, {FLOOR: source.clone}))
+    race(contest_for(w, {FLOOR: 1 / SHARE_OF_COPY[backend]}))
 
 
 @pytest.mark.parametrize("row", [Row("observe", layout) for layout in LAYOUTS], ids=str)

@@ -8,6 +8,7 @@ import torch.ao.quantization as ao
 
 import qk
 from contest import FLOOR, Contest
+from floor import bare_loop
 from rows import K, Layout, M, Row
 from workload import normal, observer_contest
 
@@ -49,7 +50,13 @@ def saved_bits_per_element(module, x):
     return 8 * sum(sizes) / x.numel()
 
 
-TARGETS = {K: 1, M: 1 / 10, 16 * M: 1 / 6}
+class Allocate(torch.autograd.Function):
+    """What any op pays to have its gradient in Python."""
+
+    forward = backward = staticmethod(lambda ctx, x: torch.empty_like(x))
+
+
+TARGETS = {K: 1 / 1.5, M: 1 / 10, 16 * M: 1 / 6}
 
 
 @pytest.mark.parametrize(
@@ -74,11 +81,15 @@ def test_module(race, row):
     note = "saves {:.3g} bits an element, and torch {:.3g}".format(
         *(saved_bits_per_element(m, x) for m in (ours, fused))
     )
+    passes = bare_loop(x, x), bare_loop(grad, grad)
+    baselines = {FLOOR: lambda: [each() for each in passes]}
+    if row.size == K:
+        baselines["an empty Function"] = partial(step, Allocate.apply)
     race(
         Contest(
             partial(step, ours),
             {name: partial(step, module) for name, module in peers.items()},
-            {FLOOR: lambda: (x.detach().clone(), grad.clone())},
+            baselines,
             targets=dict.fromkeys(("torch", "torch, fused"), TARGETS[row.size]),
             share=1,  # their scales differ in the last bit
             step=float(ours.scale.max()),

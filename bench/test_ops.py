@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import fbgemm_kernels
-from contest import FLOOR, ONE_THREAD, Contest
+from contest import CAST, FLOOR, ONE_THREAD, PER_TENSOR, Contest
 from peers import contest_for
 from rows import OPS, K, Layout, M, Row
-from workload import RATIO, ZERO_POINT, Workload
+from workload import RATIO, SCALE, ZERO_POINT, Workload
 
 BF16 = torch.bfloat16
 WITH_OUT = OPS[:3]
@@ -22,10 +22,10 @@ def rows(*lists):
 
 
 SIZE_TARGETS = {
-    Row("requant", Layout.flat(M)): {FLOOR: 1.4},
-    Row("fake_quant", Layout.flat(M)): {FLOOR: 1.3},
+    Row("requant", Layout.flat(M)): {CAST: 1.4},
+    Row("fake_quant", Layout.flat(M)): {CAST: 1.3},
     Row("fake_quant", Layout.flat(16 * M)): {"FBGEMM": 1 / 3},
-    **{Row(op, Layout.flat(16 * M), out=True): {FLOOR: 1.15} for op in WITH_OUT},
+    **{Row(op, Layout.flat(16 * M), out=True): {CAST: 1.15} for op in WITH_OUT},
     **{Row(op, Layout.flat(K)): {"torch.mul": 8 if op == "fake_quant" else 4} for op in OPS},
 }
 
@@ -38,6 +38,17 @@ def test_size(race, row):
     """By size."""
     small = {"torch.mul": partial(torch.mul, torch.randn(K), torch.tensor(0.5))} if row.size == K else {}
     race(contest_for(Workload(row), SIZE_TARGETS.get(row), small, compile=row.size >= M))
+
+
+@rows(
+    [Row(op, Layout.flat(K), function=function) for op in OPS for function in (True, False)],
+    [Row(op, Layout.flat(K), function=True, out=True) for op in WITH_OUT],
+)
+@pytest.mark.skipif(not fbgemm_kernels.AVAILABLE, reason="FBGEMM is the yardstick")
+def test_small_call(race, row):
+    """Small calls, against FBGEMM's fake_quant, which goes through no dispatcher."""
+    w, yardstick = Workload(row), fbgemm_kernels.fake_quantize(torch.randn(K), SCALE, ZERO_POINT)
+    race(Contest(w.qk(), {}, {FLOOR: w.floor(), "FBGEMM": yardstick}, {"FBGEMM": 2}))
 
 
 ROWS = Layout("rows of 1,024", (K, K), axis=0)
@@ -56,19 +67,27 @@ OF_WEIGHTS = [  # which are never requantized
     Layout("groups of 32", (K, K), group=32),
     Layout("groups of 128", (K, K), group=128),
 ]
-LAYOUT_TARGETS = {Row("dequant", ROWS): {FLOOR: 1.2}, Row("fake_quant", ROWS, BF16): {"ATen": 1 / 15}}
+LAYOUT_TARGETS = {
+    Row("dequant", ROWS): {CAST: 1.2},
+    Row("fake_quant", ROWS, BF16): {PER_TENSOR: 1.25, "ATen": 1 / 15},
+    Row("fake_quant", ROWS, torch.float16): {PER_TENSOR: 1.25},
+    Row("fake_quant", LAYOUTS[1]): {PER_TENSOR: 1.8},
+    **{Row("fake_quant", layout): {PER_TENSOR: 1.6} for layout in LAYOUTS[2:5]},
+    Row("fake_quant", OF_WEIGHTS[0]): {PER_TENSOR: 2.5},
+}
 
 
 @rows(
     [Row(op, layout) for op in OPS for layout in LAYOUTS + (OF_WEIGHTS if op != "requant" else [])],
     [Row(op, ROWS, BF16) for op in OPS[1:]],
+    [Row("fake_quant", ROWS, torch.float16)],
     [Row(op, ROWS, out=True) for op in ("quant", "dequant")],
 )
 def test_layout(race, row):
     """By granularity and memory format."""
-    w, targets = Workload(row), {"per tensor": 2, **LAYOUT_TARGETS.get(row, {})}
+    w, targets = Workload(row), {PER_TENSOR: 2, **LAYOUT_TARGETS.get(row, {})}
     compile = row.op == "fake_quant" or row.layout == ROWS
-    race(contest_for(w, targets, {"per tensor": w.per_tensor()}, compile=compile))
+    race(contest_for(w, targets, {PER_TENSOR: w.per_tensor()}, compile=compile))
 
 
 WEIGHT = (4096, 11008)
@@ -103,19 +122,19 @@ def test_arithmetic(race, row):
     w, peers, targets = (
         Workload(row, arithmetic=arithmetic, rounding=rounding),
         {},
-        {FLOOR: ARITHMETICS[row.variant]},
+        {CAST: ARITHMETICS[row.variant]},
     )
     if row.variant == "fixed, half_up" and fbgemm_kernels.AVAILABLE:
         peers["FBGEMM"], targets["FBGEMM"] = (
             fbgemm_kernels.requantize(w.x, RATIO, ZERO_POINT, fixed=True),
             1 / 1.3,
         )
-    race(Contest(w.qk(), peers, {FLOOR: w.floor()}, targets, bytes_moved=w.bytes_moved))
+    race(Contest(w.qk(), peers, {FLOOR: w.floor(), CAST: w.cast()}, targets, bytes_moved=w.bytes_moved))
 
 
 @rows(
     [Row("requant", Layout.flat(M), variant=variant) for variant in ("input zero point", "wrapping")],
-    [Row("requant", layout, variant="bias") for layout in (LAYOUTS[0], LAYOUTS[3])],
+    [Row("requant", layout, variant="bias") for layout in LAYOUTS[:4]],
     [Row("fake_quant", Layout.flat(M), variant="with its mask")],
 )
 def test_option(race, row):
@@ -126,18 +145,22 @@ def test_option(race, row):
         "bias": {"bias": torch.randint(-999, 999, row.layout.grid, dtype=torch.int32)},
     }
     w = Workload(row, **options.get(row.variant, {}))
-    floor, targets = partial(w.x.detach().to, w.result.dtype, copy=True), {}
+    baselines, targets = {FLOOR: w.floor(), PER_TENSOR: w.per_tensor()}, {PER_TENSOR: 1.5}
     if row.op == "fake_quant":
         w.x.requires_grad_()
-        targets[FLOOR] = 1.7
-    race(Contest(w.qk(), {}, {FLOOR: floor}, targets, bytes_moved=w.bytes_moved))
+        baselines[CAST], targets = w.cast(), {CAST: 1.7}
+    race(Contest(w.qk(), {}, baselines, targets, bytes_moved=w.bytes_moved))
 
 
-@rows([Row(op, Layout.flat(size), all_threads=True) for op in OPS for size in (128 * K, M, 16 * M)])
+@rows(
+    [Row(op, Layout.flat(size), threads=2) for op in OPS for size in (128 * K, M, 16 * M)],
+    [Row("fake_quant", layout, threads=2) for layout in (LAYOUTS[1], LAYOUTS[3], OF_WEIGHTS[0])],
+    [Row("fake_quant", ROWS, BF16, threads=2), Row("requant", LAYOUTS[3], threads=2)],
+)
 def test_threads(race, row):
-    """On all threads."""
+    """On two threads."""
     w = Workload(row)
-    race(contest_for(w, {ONE_THREAD: 1}, {ONE_THREAD: w.qk()}, compile=row.size == M))
+    race(contest_for(w, {ONE_THREAD: 1}, {ONE_THREAD: w.qk()}, compile=row.layout == Layout.flat(M)))
 
 
 def peak_growth(contender):
@@ -157,8 +180,5 @@ def test_scaling(race, row):
     """Ten times the data."""
     large, small = Workload(row), Workload(replace(row, layout=Layout.flat(row.size // 10)))
     note = f"memory {peak_growth(large.qk()) / peak_growth(small.qk()):.1f} times a tenth's"
-    race(
-        Contest(
-            large.qk(), {}, {"a tenth": small.qk()}, {"a tenth": 11}, bytes_moved=large.bytes_moved, note=note
-        )
-    )
+    baselines = {FLOOR: large.floor(), "a tenth": small.qk()}
+    race(Contest(large.qk(), {}, baselines, {"a tenth": 11}, bytes_moved=large.bytes_moved, note=note))

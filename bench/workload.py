@@ -11,6 +11,7 @@ from torch import Tensor
 
 import qk
 from contest import FLOOR, Contender, Contest
+from floor import bare_loop
 from rows import Layout, M, Row
 
 SCALE, RATIO, ZERO_POINT = 0.02, 1e-3, 3
@@ -53,13 +54,20 @@ class Workload:
         return self._call(self.x, self.scale, self.zero_point, self.result if self.row.out else None)
 
     def floor(self) -> Contender:
-        """torch's own cast, which moves the same bytes."""
+        """It moves as many bytes, and computes nothing."""
+        if self.x.is_cuda:
+            return self.x.new_empty(self.bytes_moved // 2, dtype=torch.uint8).clone
+        return bare_loop(self.x, self.result, reuse=self.row.out)
+
+    def cast(self) -> Contender:
+        """torch's own, to the result's dtype."""
         if self.row.out:
             return partial(self.result.copy_, self.x)
-        return partial(self.x.to, self.result.dtype, copy=True)
+        return partial(self.x.detach().to, self.result.dtype, copy=True)
 
     def per_tensor(self) -> Contender:
-        return Workload(replace(self.row, layout=Layout.flat(self.row.size))).qk()
+        """The op's plainest call on as many elements: in float32, and with no options."""
+        return Workload(replace(self.row, layout=Layout.flat(self.row.size), dtype=torch.float32)).qk()
 
     def _call(self, x: Tensor, scale: Tensor, zero_point: Tensor, out: Tensor | None = None) -> Contender:
         op, options = self.row.op, dict(self._options)
@@ -73,7 +81,8 @@ class Workload:
             options["dtype"] = self.row.dtype
         if out is not None:
             return partial(getattr(qk, op), *arguments, **options, out=out)
-        return partial(getattr(torch.ops.qk, op).default, *arguments, **options)
+        function = getattr(qk, op) if self.row.function else getattr(torch.ops.qk, op).default
+        return partial(function, *arguments, **options)
 
     def _check(self) -> None:
         """Against the reference back end, which is too slow for more than the two ends of a large tensor."""
@@ -96,4 +105,5 @@ def observer_contest(row: Row, device: str = "cpu") -> Contest:
     given = partial(torch.ops.qk._fake_quant_with_mask.default, x, *state[2:], **options)
     if not torch.equal(step()[0], given()[0]) or (state[0].min(), state[1].max()) != (x.min(), x.max()):
         raise AssertionError(f"qk's observer is wrong on {row}")
-    return Contest(step, {}, {FLOOR: x.clone, "without observing": given}, bytes_moved=2 * x.nbytes)
+    floor = x.clone if x.is_cuda else bare_loop(x, x)
+    return Contest(step, {}, {FLOOR: floor, "without observing": given}, bytes_moved=2 * x.nbytes)

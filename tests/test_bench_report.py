@@ -29,7 +29,7 @@ def saved_run(path, seconds, floor):
         bytes_moved=4_000_000,
         note="",
     )
-    ours = {"threads": 2, "cores": 2, "gpu": None, "versions": {"torch": "2.13.0"}}
+    ours = {"cores": 2, "gpu": None, "versions": {"torch": "2.13.0"}}
     machine = {
         "cpu": {"brand_raw": "A CPU"},
         "machine": "",
@@ -45,8 +45,8 @@ def test_a_lost_row_is_shown_beside_the_stamp(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["report.py", str(saved_run(tmp_path / "run.json", 2e-3, 1e-3))])
     report.main()
     table = (tmp_path / "run.md").read_text(encoding="utf-8")
-    assert "| quant, 1M | avx2 | 2,000 | 2.0 |" in table
-    assert "floor 2.00 ≤ 3, **best peer 2.00 > 1**" in table
+    assert "| quant, 1M | avx2 | 2,000 | 2.0 | 50% |" in table
+    assert "**best peer 2.00 > 1**, floor 2.00 ≤ 3" in table
     for text in (table, (tmp_path / "run.svg").read_text(encoding="utf-8")):
         assert "A CPU" in text and "torch 2.13.0" in text
 
