@@ -98,6 +98,8 @@ CUDA_VENV := build/venv-cuda
 CPU_VENV := build/venv-cpu
 # These need nothing of qk's but torch.
 OP_TESTS := $(filter-out $(addprefix tests/test_,bench_report.py cli.py docs.py public.py stored%.py structure.py),$(wildcard tests/test_*.py))
+# `make test` runs every ISA, and the kernels know nothing of which torch calls them.
+ONE_ISA := --backends scalar,reference
 TRITON_CODE_TESTS := tests/gpu/test_triton_compile.py tests/gpu/test_replay.py
 IN_INTERPRETER := --backends triton-interpreter -m 'on_backend and not slow and not integration'
 
@@ -113,11 +115,11 @@ $(CUDA_VENV)/qk: $(CUDA_VENV)/requirements $(NATIVE_SOURCES) $(shell find python
 	touch $@
 
 test-wheel: $(CUDA_VENV)/qk
-	$(CUDA_VENV)/bin/pytest -q
+	$(CUDA_VENV)/bin/pytest -q $(ONE_ISA)
 	$(PYTHON) -m venv $(CPU_VENV)
 	$(CPU_VENV)/bin/pip install -q torch==2.13.0 numpy pytest hypothesis
 	$(CPU_VENV)/bin/pip install -q --no-deps --force-reinstall build/wheel/*.whl
-	$(CPU_VENV)/bin/pytest -q $(OP_TESTS)
+	$(CPU_VENV)/bin/pytest -q $(ONE_ISA) $(OP_TESTS)
 
 # The same wheel, under the oldest torch that qk supports and the Triton that comes with that.
 OLDEST_VENV := build/venv-oldest
@@ -129,7 +131,7 @@ $(OLDEST_VENV)/requirements:
 
 test-oldest: $(OLDEST_VENV)/requirements $(CUDA_VENV)/qk
 	$(OLDEST_VENV)/bin/pip install -q --no-deps --force-reinstall build/wheel/*.whl
-	$(OLDEST_VENV)/bin/pytest -q $(OP_TESTS) $(TRITON_CODE_TESTS)
+	$(OLDEST_VENV)/bin/pytest -q $(ONE_ISA) $(OP_TESTS) $(TRITON_CODE_TESTS)
 	TRITON_INTERPRET=1 $(OLDEST_VENV)/bin/pytest -q $(IN_INTERPRETER) $(OP_TESTS)
 
 # --- The GPU back ends. Only gpu-check needs a GPU.

@@ -1,5 +1,6 @@
 """The built CUDA library: that it loads, and what nvcc made of it. Needs no GPU."""
 
+import os
 import re
 
 import pytest
@@ -38,10 +39,11 @@ def test_the_library_loads_and_registers_every_op():
         assert torch._C._dispatch_has_kernel_for_dispatch_key(f"qk::{op}", "CUDA")
 
 
-def test_the_default_architectures():
-    assert set(re.findall(r"sm_\d+", dump("-lelf"))) == {"sm_75", "sm_80", "sm_90", "sm_100", "sm_120"}
-    assert set(re.findall(r"sm_\d+", dump("-lptx"))) == {"sm_90"}
-    assert _C.CUDA_ARCHITECTURES == "75-real 80-real 90 100-real 120-real"
+def test_the_architectures():
+    asked = os.environ.get("TORCH_CUDA_ARCH_LIST", "7.5 8.0 9.0+PTX 10.0 12.0").replace(".", "").split()
+    assert set(re.findall(r"sm_(\d+)", dump("-lelf"))) == {each.removesuffix("+PTX") for each in asked}
+    assert set(re.findall(r"sm_(\d+)", dump("-lptx"))) == {"90"}
+    assert _C.CUDA_ARCHITECTURES.split() == ["90" if each == "90+PTX" else f"{each}-real" for each in asked]
 
 
 @pytest.mark.parametrize("formula", HOT + READ_ONLY)
