@@ -179,10 +179,15 @@ def test_a_bad_out_is_refused(backend):
 def test_tensors_without_plain_memory_are_refused():
     with pytest.raises(RuntimeError, match="sparse_coo, but must be a plain strided"):
         qk.quant(torch.eye(3).to_sparse(), 1.0)
-    freed = ones(100)
+
+
+@pytest.mark.parametrize("offset", [0, 8])
+def test_a_view_of_freed_storage_is_refused(backend, offset):
+    freed = ones(100)[offset:]
     freed.untyped_storage().resize_(0)
-    with pytest.raises(RuntimeError, match="no memory"):
-        qk.quant(freed, 1.0)
+    for arguments in [(freed, 1.0), (ones(len(freed)), freed)]:
+        with pytest.raises(RuntimeError, match="no memory"):
+            qk.quant(*arguments)
 
 
 @pytest.mark.parametrize("op", ["quant", "fake_quant"])

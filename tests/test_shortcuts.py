@@ -4,6 +4,7 @@ import inspect
 import pickle
 import sys
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -72,6 +73,9 @@ PASSED_ON = {
     "gaps": call("quant", X[:, ::2], 0.1),
     "no elements": call("quant", X[:0], 0.1),
     "no memory": call("quant", X.to("meta"), 0.1),
+    "a slice of autograd's zeros": call("quant", torch._efficientzerotensor(8)[4:], 0.1),
+    "a sub-byte x": call("dequant", CODES.view(torch.int4), 0.1),
+    "a sub-byte out": call("quant", X, 0.1, out=CODES.clone().view(torch.int4)),
     "sparse": call("quant", X.to_sparse(), 0.1),
     "a gradient for x": call("fake_quant", X.clone().requires_grad_(), 0.1),
     "a gradient for the scale": call("dequant", CODES, torch.tensor(0.1, requires_grad=True)),
@@ -105,6 +109,13 @@ def test_out_is_filled_and_marked_as_changed(mode):
         assert qk.dequant(CODES, 0.1, out=out) is out
     assert_same_bits(out, qk.dequant(CODES, 0.1))
     assert out._version == 1
+
+
+@pytest.mark.parametrize("make", [qk.FakeQuantize, lambda: partial(qk.fake_quant, scale=0.1)])
+def test_a_gradient_may_be_a_slice_of_zeros_that_have_no_storage(make):
+    x = torch.ones(4, requires_grad=True)
+    torch.cat([torch.ones(4), make()(x)]).sgn().sum().backward()
+    assert x.grad.tolist() == [0] * 4
 
 
 def steps():

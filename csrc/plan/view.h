@@ -44,6 +44,11 @@ struct View {
   int64_t size() const;
   bool on_host() const { return device.type == "cpu"; }
   bool readable() const { return data != nullptr && on_host(); }
+  // Sharded training frees a parameter's storage and keeps its shape, and autograd makes zeros that have no
+  // storage. The address of a view of either is just its offset.
+  bool has_memory(int64_t storage_offset) const {
+    return data != nullptr && reinterpret_cast<intptr_t>(data) != storage_offset * size_of(dtype);
+  }
 
   // Whether the elements fill a block of memory, in any order of the dimensions.
   bool dense() const;

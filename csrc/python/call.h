@@ -3,6 +3,7 @@
 
 #include "plan/arguments.h"
 #include "python/tensors.h"
+#include "torch/boxing.h"
 
 namespace qk::python {
 
@@ -43,7 +44,8 @@ class Call {
   }
 
  private:
-  static constexpr int kMostTensors = 8;
+  static constexpr size_t kTensors = kCountsOf<Arguments>.tensors;
+  static_assert(kCountsOf<Arguments>.lists <= 1);
 
   static bool take(PyObject* value, bool& field) { return (field = value == Py_True) || value == Py_False; }
 
@@ -69,7 +71,6 @@ class Call {
     return (field = dtype_of(value).value_or(DType::kNone)) != DType::kNone;
   }
 
-  // No op has two lists.
   bool take(PyObject* value, Sizes& field) {
     if (!(PyTuple_Check(value) || PyList_CheckExact(value)) || Py_SIZE(value) > kMaxRank) return false;
     field = {list_, size_t(Py_SIZE(value))};
@@ -104,9 +105,9 @@ class Call {
   }
 
   int tensors_ = 0;
-  View views_[kMostTensors];
-  double floats_[kMostTensors];
-  int64_t integers_[kMostTensors], list_[kMaxRank];
+  View views_[kTensors];
+  double floats_[kTensors];
+  int64_t integers_[kTensors], list_[kMaxRank];
 };
 
 }  // namespace qk::python

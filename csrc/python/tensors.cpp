@@ -18,10 +18,10 @@ struct Torch {
   py::module_ module = py::module_::import("torch");
   py::object tensor = module.attr("Tensor"), parameter = module.attr("nn").attr("Parameter");
   py::object empty_like = module.attr("empty_like"), new_empty = tensor.attr("new_empty");
-  py::object is_neg = tensor.attr("is_neg");
-  py::object requires_grad = py::reinterpret_steal<py::object>(PyUnicode_InternFromString("requires_grad"));
-  py::tuple dtype_keyword =
-      py::make_tuple(py::reinterpret_steal<py::object>(PyUnicode_InternFromString("dtype")));
+  py::object is_neg = tensor.attr("is_neg"), storage_offset = tensor.attr("storage_offset");
+  py::object requires_grad = checked(PyUnicode_InternFromString("requires_grad"));
+  py::object dtype = checked(PyUnicode_InternFromString("dtype"));
+  py::tuple dtype_keyword = py::make_tuple(dtype);
   py::object dtypes[int(DType::kFloat64) + 1];
   const DLPackExchangeAPI* dlpack = tensor.attr("__dlpack_c_exchange_api__").cast<py::capsule>();
 
@@ -34,42 +34,21 @@ struct Torch {
 
 const Torch* torch = nullptr;
 
-DType dtype_of(DLDataType type) {
-  const auto by_width = [&](DType byte, DType two, DType four, DType eight) {
-    return type.bits == 8    ? byte
-           : type.bits == 16 ? two
-           : type.bits == 32 ? four
-           : type.bits == 64 ? eight
-                             : DType::kOther;
-  };
-  using enum DType;
-  if (type.code == kDLFloat) return by_width(kOther, kFloat16, kFloat32, kFloat64);
-  if (type.code == kDLInt) return by_width(kInt8, kInt16, kInt32, kInt64);
-  if (type.code == kDLUInt) return by_width(kUInt8, kUInt16, kUInt32, kUInt64);
-  return type.code == kDLBfloat ? kBFloat16 : kOther;
+std::optional<DLTensor> export_of(PyObject* object) {
+  DLTensor tensor;
+  if (torch->dlpack->dltensor_from_py_object_no_sync(object, &tensor) == 0) return tensor;
+  PyErr_Clear();  // it is sparse, or in some other way not an array
+  return {};
 }
 
-std::optional<View> view_of(PyObject* object) {
-  DLTensor tensor;
-  if (torch->dlpack->dltensor_from_py_object_no_sync(object, &tensor) != 0) {
-    PyErr_Clear();  // it is sparse, or in some other way not an array
-    return {};
-  }
-  if (tensor.device.device_type != kDLCPU || tensor.data == nullptr) return {};
-  const auto rank = static_cast<size_t>(tensor.ndim);
-  return View{.data = static_cast<char*>(tensor.data) + tensor.byte_offset,
-              .dtype = dtype_of(tensor.dtype),
-              .sizes = {tensor.shape, rank},
-              .strides = {tensor.strides, rank},
-              .owner = object};
-}
+char* data_of(const DLTensor& tensor) { return static_cast<char*>(tensor.data) + tensor.byte_offset; }
 
 // function(*arguments[:count], dtype=arguments[count]), or with no dtype if that is null.
 Allocated allocate(py::handle function, PyObject* const* arguments, size_t count) {
   PyObject* keywords = arguments[count] ? torch->dtype_keyword.ptr() : nullptr;
   py::object tensor = checked(PyObject_Vectorcall(function.ptr(), arguments, count, keywords));
-  const std::optional<View> view = view_of(tensor.ptr());
-  return {std::move(tensor), view ? const_cast<void*>(view->data) : nullptr};
+  void* const data = data_of(export_of(tensor.ptr()).value());
+  return {std::move(tensor), data};
 }
 
 }  // namespace
@@ -83,11 +62,19 @@ bool is_plain_type(PyObject* object) {
 
 std::optional<View> plain_view(PyObject* object) {
   if (!is_plain_type(object) || torch->dlpack == nullptr) return {};
-  const std::optional<View> view = view_of(object);
-  if (!view || checked(PyObject_CallOneArg(torch->is_neg.ptr(), object)).is(py::bool_(true))) return {};
-  const bool is_followed = aoti_torch_grad_mode_is_enabled() &&
-                           checked(PyObject_GetAttr(object, torch->requires_grad.ptr())).is(py::bool_(true));
-  return is_followed ? std::nullopt : view;
+  const auto get = [&](py::handle name) { return checked(PyObject_GetAttr(object, name.ptr())); };
+  const auto ask = [&](py::handle method) { return checked(PyObject_CallOneArg(method.ptr(), object)); };
+  if (aoti_torch_grad_mode_is_enabled() && get(torch->requires_grad).ptr() == Py_True) return {};
+
+  // DLPack would call a sub-byte integer a byte, and knows nothing of torch's lazy negation.
+  const std::optional<DType> dtype = dtype_of(get(torch->dtype).ptr());
+  const std::optional<DLTensor> tensor = dtype ? export_of(object) : std::nullopt;
+  if (!tensor || tensor->device.device_type != kDLCPU || ask(torch->is_neg).ptr() == Py_True) return {};
+
+  const auto rank = static_cast<size_t>(tensor->ndim);
+  const View view{data_of(*tensor), *dtype, {}, {tensor->shape, rank}, {tensor->strides, rank}, object};
+  if (!view.has_memory(PyLong_AsLongLong(ask(torch->storage_offset).ptr()))) return {};
+  return view;
 }
 
 std::optional<DType> dtype_of(PyObject* object) {

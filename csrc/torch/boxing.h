@@ -41,6 +41,22 @@ inline constexpr bool kIsString = std::is_convertible_v<T, plan::Name>;
 template <class T>
 inline constexpr bool kIsList = std::is_convertible_v<T, std::optional<Sizes>>;
 
+struct Counts {
+  size_t tensors = 0, strings = 0, lists = 0;
+};
+
+template <class Arguments>
+inline constexpr Counts kCountsOf = [] {
+  Counts counts;
+  const Arguments defaults{};
+  Arguments::fields(defaults, [&]<class T>(std::string_view, const T&) {
+    counts.tensors += kIsTensor<T>;
+    counts.strings += kIsString<T>;
+    counts.lists += kIsList<T>;
+  });
+  return counts;
+}();
+
 // An op's arguments, and the owner of all that they point to.
 template <class Arguments>
 class Unboxed {
@@ -84,19 +100,7 @@ class Unboxed {
     }
   }
 
-  struct Counts {
-    size_t tensors = 0, strings = 0, lists = 0;
-  };
-  static constexpr Counts kCounts = [] {
-    Counts counts;
-    const Arguments defaults{};
-    Arguments::fields(defaults, [&]<class T>(std::string_view, const T&) {
-      counts.tensors += kIsTensor<T>;
-      counts.strings += kIsString<T>;
-      counts.lists += kIsList<T>;
-    });
-    return counts;
-  }();
+  static constexpr Counts kCounts = kCountsOf<Arguments>;
 
   Arguments arguments_;
   std::array<Tensor, kCounts.tensors> tensors_;

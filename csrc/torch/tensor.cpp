@@ -58,11 +58,12 @@ void Tensor::read_view() const {
   bool defined;
   TORCH_ERROR_CODE_CHECK(aoti_torch_is_defined(handle_, &defined));
   if (!defined) throw std::runtime_error("qk: an argument is None, but must be a tensor");
-  int64_t rank, *sizes, *strides;
+  int64_t rank, offset, *sizes, *strides;
   int32_t dtype, device_type;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_dim(handle_, &rank));
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_sizes(handle_, &sizes));
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_strides(handle_, &strides));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_offset(handle_, &offset));
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(handle_, &dtype));
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(handle_, &device_type));
   TORCH_ERROR_CODE_CHECK(torch_get_const_data_ptr(handle_, &view_.data));
@@ -74,8 +75,7 @@ void Tensor::read_view() const {
   view_.strides = {strides, static_cast<size_t>(rank)};
   view_.dtype = dtype_from_code(dtype);
   view_.owner = this;
-  // Sharded training frees a parameter's storage and keeps its shape.
-  if (view_.data == nullptr && view_.size() > 0) {
+  if (!view_.has_memory(offset) && view_.size() > 0) {
     throw std::runtime_error("qk: a tensor has elements but no memory");
   }
 }

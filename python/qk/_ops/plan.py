@@ -26,7 +26,10 @@ def view_of(tensor: Tensor, data: int, sizes: Sequence[int], strides: Sequence[i
 
 
 def view(tensor: Tensor) -> _C.View:
-    return view_of(tensor, tensor.data_ptr(), tensor.shape, tensor.stride())
+    address = tensor.data_ptr()  # if the storage has been freed, this is just the offset
+    if address == tensor.storage_offset() * tensor.itemsize and tensor.numel() and not tensor.is_meta:
+        raise RuntimeError("qk: a tensor has elements but no memory")
+    return view_of(tensor, address, tensor.shape, tensor.stride())
 
 
 @dataclass(frozen=True)
