@@ -191,13 +191,14 @@ class _Tiling(NamedTuple):
 def _tiling(nest: Nest, size: int) -> _Tiling:
     run, (rows, columns) = _run_length(nest), _RUN_TILE
     if run == 0 or run >= columns:
-        rows = tile_side(rows, ceil_div(size, columns))
+        rows = tile_side(rows, ceil_div(size, columns), columns)
         uneven = pack_divisor(run) if run % columns else None
         return _Tiling(by_runs, ceil_div(size, rows * columns), (pack(size), uneven), (rows, columns))
 
     rows, columns = _COLUMN_TILE
     span, pitch = _span_and_pitch(nest, size, columns)
-    rows, columns = tile_side(rows, ceil_div(span, pitch * _TILES_PER_BAND)), tile_side(columns, pitch)
+    columns = tile_side(columns, pitch, rows)
+    rows = tile_side(rows, ceil_div(span, pitch * _TILES_PER_BAND), columns)
     strips, bands = ceil_div(pitch, columns), ceil_div(span, pitch * rows * _TILES_PER_BAND)
     planes = Planes(pack(span), pack(pitch // results.MASK_BITS), pack_divisor(strips), pack_divisor(bands))
     return _Tiling(by_columns, size // span * bands * strips, (planes,), (rows, columns, _TILES_PER_BAND))

@@ -20,9 +20,10 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def tile_side(side: int, length: int) -> int:
+def tile_side(side: int, length: int, other_side: int = 1) -> int:
     """`side` on a GPU. The interpreter's time goes by the tile, so there two are made to cover `length`."""
-    return max(side, triton.next_power_of_2(length) // 2) if INTERPRETED else side
+    longest = triton.language.TRITON_MAX_TENSOR_NUMEL // other_side
+    return max(side, min(triton.next_power_of_2(length) // 2, longest)) if INTERPRETED else side
 
 
 def launch(kernel: Any, programs: int, device: torch.device, *arguments: object) -> None:

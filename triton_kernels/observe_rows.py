@@ -83,7 +83,7 @@ def has_rows(nest: Nest) -> bool:
 def observe_rows(call: Call, nest: Nest, outputs: Outputs, options: Options) -> None:
     (x,), (length, rows) = call.inputs, (loop.extent for loop in nest)
     columns = max(width for width in _WIDTHS if width <= length)
-    tile_rows = tile_side(_AREA // columns, rows)
+    tile_rows = tile_side(_AREA // columns, rows, columns)
     arguments = x, outputs.result, outputs.mask, observer_of(call), bounds_and_gate(call)
     sizes = pack(rows), pack(length // results.MASK_BITS)
     launch(fused_rows, ceil_div(rows, tile_rows), x.device, *arguments, *sizes, options, tile_rows, columns)

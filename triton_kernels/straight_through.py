@@ -41,7 +41,7 @@ def straight_through(
 
 def run_straight_through(call: Call, outputs: Outputs) -> None:
     grad, mask, size = call.arguments["grad"], call.arguments["mask"], call.job.size
-    rows = tile_side(_ROWS, len(mask))
+    rows = tile_side(_ROWS, len(mask), MASK_BITS.value)
     launch(
         straight_through, ceil_div(len(mask), rows), grad.device, grad, mask, outputs.result, pack(size), rows
     )
