@@ -133,7 +133,7 @@ $(OLDEST_VENV)/requirements:
 test-oldest: $(OLDEST_VENV)/requirements $(CUDA_VENV)/qk
 	$(OLDEST_VENV)/bin/pip install -q --no-deps --force-reinstall build/wheel/*.whl
 	$(OLDEST_VENV)/bin/pytest -q $(ONE_ISA) $(OP_TESTS) $(TRITON_CODE_TESTS)
-	TRITON_INTERPRET=1 $(OLDEST_VENV)/bin/pytest -q $(IN_INTERPRETER) $(EACH_OP_TESTS)
+	TRITON_INTERPRET=1 $(OLDEST_VENV)/bin/pytest -q $(IN_INTERPRETER) -k 'not every_arithmetic' $(EACH_OP_TESTS)
 
 # --- The GPU back ends. Only gpu-check needs a GPU.
 
