@@ -100,7 +100,6 @@ CPU_VENV := build/venv-cpu
 OP_TESTS := $(filter-out $(addprefix tests/test_,bench_report.py cli.py docs.py public.py stored%.py structure.py),$(wildcard tests/test_*.py))
 # `make test` runs every ISA, and the kernels know nothing of which torch calls them.
 ONE_ISA := --backends scalar,reference
-EACH_OP_TESTS := $(addprefix tests/test_,ascend.py gradients.py observe.py quant.py requant.py)
 TRITON_CODE_TESTS := tests/gpu/test_triton_compile.py tests/gpu/test_replay.py
 IN_INTERPRETER := --backends triton-interpreter -m 'on_backend and not slow and not integration'
 
@@ -133,7 +132,7 @@ $(OLDEST_VENV)/requirements:
 test-oldest: $(OLDEST_VENV)/requirements $(CUDA_VENV)/qk
 	$(OLDEST_VENV)/bin/pip install -q --no-deps --force-reinstall build/wheel/*.whl
 	$(OLDEST_VENV)/bin/pytest -q $(ONE_ISA) $(OP_TESTS) $(TRITON_CODE_TESTS)
-	TRITON_INTERPRET=1 $(OLDEST_VENV)/bin/pytest -q $(IN_INTERPRETER) -k 'not every_arithmetic' $(EACH_OP_TESTS)
+	TRITON_INTERPRET=1 $(OLDEST_VENV)/bin/pytest -q $(IN_INTERPRETER) $(OP_TESTS)
 
 # --- The GPU back ends. Only gpu-check needs a GPU.
 

@@ -33,6 +33,13 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_configure():
+    if not why_missing(*RUNNERS["triton-interpreter"]):
+        from triton_interpreter import hurry
+
+        hurry()
+
+
 def pytest_generate_tests(metafunc):
     if "backend" not in metafunc.fixturenames:
         return
