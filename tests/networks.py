@@ -68,3 +68,48 @@ class ResidualNet(nn.Module):
         x = self.relu(self.bn(self.conv(x)))
         x = self.pool(self.block2(self.pool(self.block1(x))))
         return self.fc(x.reshape(x.size(0), -1))
+
+
+def conv_unit(inputs, outputs, kernel=1, stride=1, groups=1, relu6=True):
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs), *[nn.ReLU6(inplace=True)] * relu6)
+
+
+class InvertedResidual(nn.Module):
+    def __init__(self, inputs, outputs, stride, expansion):
+        super().__init__()
+        wide = inputs * expansion
+        expand = [conv_unit(inputs, wide)] if expansion > 1 else []
+        depthwise, project = conv_unit(wide, wide, 3, stride, wide), conv_unit(wide, outputs, relu6=False)
+        self.conv = nn.Sequential(*expand, depthwise, project)
+        self.has_shortcut = stride == 1 and inputs == outputs
+
+    def forward(self, x):
+        return x + self.conv(x) if self.has_shortcut else self.conv(x)
+
+
+class MobileNetV2(nn.Module):
+    """From Table 2 of Sandler et al. (2018), without dropout."""
+
+    STAGES = (
+        (1, 16, 1, 1),
+        (6, 24, 2, 2),
+        (6, 32, 3, 2),
+        (6, 64, 4, 2),
+        (6, 96, 3, 1),
+        (6, 160, 3, 2),
+        (6, 320, 1, 1),
+    )
+
+    def __init__(self, classes=1000):
+        super().__init__()
+        blocks, inputs = [conv_unit(3, 32, 3, 2)], 32
+        for expansion, outputs, repeats, stride in self.STAGES:
+            for i in range(repeats):
+                blocks.append(InvertedResidual(inputs, outputs, 1 if i else stride, expansion))
+                inputs = outputs
+        self.features = nn.Sequential(*blocks, conv_unit(inputs, 1280), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+        self.classifier = nn.Linear(1280, classes)
+
+    def forward(self, x):
+        return self.classifier(self.features(x))

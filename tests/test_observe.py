@@ -76,8 +76,8 @@ def assert_steps_as_reference(batches, granularity, step=None, **options):
             *expected[2:],
             format.quant_min,
             format.quant_max,
-            relu=options.get("relu", False),
             enabled=gate,
+            **{name: options[name] for name in ("relu", "clamp_min", "clamp_max") if name in options},
             **rounding,
             **granularity,
         )

@@ -82,9 +82,24 @@ def describe():
     )
 
 
+def extends(new, old):
+    """Whether `new` is the signature `old`, with optional arguments added at its end."""
+    arguments, arrow, results = old.partition(" -> ")
+    pattern = re.escape(arguments[:-1]) + r"(, [^,=]+=[^,]+)+\)" + re.escape(arrow + results)
+    return arguments.endswith(")") and re.fullmatch(pattern, new) is not None
+
+
+def test_only_optional_arguments_at_the_end_extend_a_signature():
+    old = "qk::f(Tensor x, int a=1) -> ()"
+    assert extends("qk::f(Tensor x, int a=1, float? b=None) -> ()", old)
+    for arguments in ("int a=1, int b", "int b=0, int a=1", "int a=2, int b=0", "int a=12"):
+        assert not extends(f"qk::f(Tensor x, {arguments}) -> ()", old)
+    assert not extends("qk::f(Tensor x, int a=1, int b=0) -> Tensor", old)
+
+
 def test_public_names_and_signatures():
     pinned, present = set(PINNED.read_text().splitlines()), set(describe())
-    assert not pinned - present, (
+    assert not [old for old in pinned - present if not any(extends(new, old) for new in present)], (
         "these are gone or changed; only a new optional argument at the end is allowed"
     )
     assert not present - pinned, (

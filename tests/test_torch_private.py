@@ -22,7 +22,13 @@ from qk import _torch
 
 PACKAGE = Path(qk.__file__).parent
 MODULE_HOOKS = ["_apply", "_buffers", "_load_from_state_dict", "_modules", "_non_persistent_buffers_set"]
-MODULE_HOOKS += ["_parameters", "_replicate_for_data_parallel", "_version"]
+MODULE_HOOKS += [
+    "_forward_hooks",
+    "_forward_pre_hooks",
+    "_parameters",
+    "_replicate_for_data_parallel",
+    "_version",
+]
 
 
 @pytest.mark.parametrize("name", _torch.ALIASES)
@@ -194,15 +200,30 @@ def test_running_ddp(tmp_path):
     assert (seen, _torch.running_ddp()) == ([wrapper], None)
 
 
-def test_hooks_saved_tensors():
-    assert not _torch.hooks_saved_tensors()
-    with torch.autograd.graph.save_on_cpu():
-        assert _torch.hooks_saved_tensors()
+def test_version_of():
+    x = torch.ones(2)
+    x[0].add_(1)
+    assert _torch.version_of(x) == 1
+
+
+def test_saved_tensor_hooks():
+    assert _torch.saved_tensor_hooks() is None
+    with torch.autograd.graph.save_on_cpu(), torch.autograd.graph.saved_tensors_hooks(abs, repr):
+        assert _torch.saved_tensor_hooks() == (abs, repr)
+
+
+def test_may_hook_saved_tensors():
+    seen = [_torch.may_hook_saved_tensors()]
+    with torch.autograd.graph.disable_saved_tensors_hooks("no"):
+        seen.append(_torch.may_hook_saved_tensors())
+    for tracer in (make_fx, torch.vmap):
+        tracer(lambda x: (seen.append(_torch.may_hook_saved_tensors()), x)[1])(torch.ones(1))
+    assert seen + in_both_passes(_torch.may_hook_saved_tensors) == [True] + [False] * 5
 
 
 def test_may_be_checkpointed():
     assert in_both_passes(_torch.may_be_checkpointed) == [True, True]
-    for context in (torch.no_grad, torch.inference_mode, torch.enable_grad):
+    for context in (torch.no_grad, torch.inference_mode, torch.enable_grad, torch.autograd.graph.save_on_cpu):
         with context():
             assert not _torch.may_be_checkpointed()
 

@@ -1,8 +1,8 @@
 """The Triton back end.
 
-The formulas (requant, quant, ascend) know nothing of shapes. `elementwise` runs them over any granularity,
-and the few ops that do not fit it (cast_deq, the gradients and the observer) have kernels of their own, made
-from the same parts.
+The formulas (requant, quant, training, ascend) know nothing of shapes. `elementwise` runs them over any
+granularity, and the few ops that do not fit it (cast_deq, the gradients and the observer) have kernels of
+their own, made from the same parts.
 """
 
 from __future__ import annotations
@@ -17,15 +17,18 @@ from .lsq import run_lsq
 from .nest import nest_of
 from .observe_groups import observe_groups
 from .observe_rows import has_rows, observe_rows
-from .quant import DEQUANT, FAKE_QUANT, QUANT, bounds_and_gate
+from .parameters import like_scale
+from .quant import DEQUANT, QUANT, bounds_and_gate
 from .requant import REQUANT
 from .straight_through import run_straight_through
+from .training import DECODE, form_of_fake_quant
 
 __all__ = ["run"]
 
 
 def _fake_quant(call: Call, outputs: Outputs, options: Options) -> None:
-    run_formula(call, outputs, FAKE_QUANT, options, *bounds_and_gate(call))
+    gains = [] if (gain := call.arguments.get("gain")) is None else [like_scale(call, gain)]
+    run_formula(call, outputs, form_of_fake_quant(call, outputs), options, *bounds_and_gate(call), *gains)
 
 
 def _observe(call: Call, outputs: Outputs, options: Options) -> None:
@@ -49,6 +52,8 @@ def run(call: Call, outputs: Outputs) -> None:
             run_formula(call, outputs, DEQUANT, options)
         case "fake_quant":
             _fake_quant(call, outputs, options)
+        case "decode":
+            run_formula(call, outputs, DECODE, options, call.job.quant_min)
         case "observe":
             _observe(call, outputs, options)
         case "straight_through":

@@ -22,7 +22,7 @@ from .formula import Formula, Options
 from .launch import ceil_div, launch, tile_side
 from .nest import Nest, nest_of
 from .parameters import Parameter, Parameters, look_up, parameters_of
-from .tile import MASK_BITS, Tile, flat_tile, is_whole, load, place_all, store, store_flags
+from .tile import MASK_BITS, Tile, flat_tile, is_whole, load, load_flags, place_all, store, store_flags
 from .words import Divisor, pack, pack_divisor, quotient, remainder, unpack
 
 # Rows and columns. Each of the 128 threads takes 16 elements.
@@ -33,8 +33,11 @@ _TILES_PER_BAND = 4
 
 class Streams(NamedTuple):
     inputs: tuple[Tensor, ...]
+    flags: Tensor | None  # a mask, as a last input
     result: Tensor | None
     mask: Tensor | None
+    codes: Tensor | None
+    has_code: Tensor | None
 
 
 @triton.jit
@@ -52,16 +55,23 @@ def _load_tile(
     streams: Streams, tile: Tile, ROWS: tl.constexpr, COLUMNS: tl.constexpr, WHOLE: tl.constexpr
 ) -> tl.tuple:
     index, valid = place_all(tile, ROWS, COLUMNS, WHOLE)
-    return [load(array, index, valid) for array in streams.inputs]
+    inputs = [load(array, index, valid) for array in streams.inputs]
+    if streams.flags is not None:
+        inputs += (load_flags(streams.flags, tile, ROWS, COLUMNS, WHOLE),)
+    return inputs
 
 
 @triton.jit
-def _store_tile(streams: Streams, tile: Tile, y: tl.tensor, inside: tl.tensor, WHOLE: tl.constexpr) -> None:
+def _store_tile(streams: Streams, tile: Tile, results: tl.tuple, WHOLE: tl.constexpr) -> None:
+    y, inside = results[:2]
     index, valid = place_all(tile, y.shape[0], y.shape[1], WHOLE)
     if streams.result is not None:
         store(streams.result, index, valid, y)
     if streams.mask is not None:
         store_flags(streams.mask, tile, inside & valid, WHOLE)
+    if streams.codes is not None:
+        store(streams.codes, index, valid, results[2])
+        store_flags(streams.has_code, tile, results[3] & valid, WHOLE)
 
 
 @triton.jit
@@ -87,7 +97,7 @@ def _runs_tile(
         fields = ()
         for i in tl.static_range(len(early)):
             fields += (tl.where(tl.arange(0, COLUMNS)[None, :] < left[:, None], early[i], late[i]),)
-    _store_tile(streams, tile, *APPLY(inputs, fields, OPTIONS), WHOLE)
+    _store_tile(streams, tile, APPLY(inputs, fields, OPTIONS), WHOLE)
 
 
 @triton.jit
@@ -150,10 +160,10 @@ def by_columns(
         tile = Tile(start, pitch, pitch - column, end)
         if is_whole(tile, ROWS, COLUMNS):
             inputs = _load_tile(streams, tile, ROWS, COLUMNS, True)
-            _store_tile(streams, tile, *APPLY(inputs, fields, OPTIONS), True)
+            _store_tile(streams, tile, APPLY(inputs, fields, OPTIONS), True)
         else:
             inputs = _load_tile(streams, tile, ROWS, COLUMNS, False)
-            _store_tile(streams, tile, *APPLY(inputs, fields, OPTIONS), False)
+            _store_tile(streams, tile, APPLY(inputs, fields, OPTIONS), False)
         start += ROWS * pitch
 
 
@@ -209,6 +219,8 @@ def run_formula(
 ) -> None:
     """`formula.prepare` is given the call's parameters, and then `others`."""
     nest, inputs = nest_of(call), tuple(call.inputs)
-    streams, parameters = Streams(inputs, outputs.result, outputs.mask), parameters_of(call, nest, *others)
+    written = outputs.result, outputs.mask, outputs.codes, outputs.has_code
+    streams = Streams(inputs, call.arguments.get("has_code"), *written)
+    parameters = parameters_of(call, nest, *others)
     kernel, programs, geometry, shape = _tiling(nest, call.job.size)
     launch(kernel, programs, inputs[0].device, streams, parameters, *geometry, *formula, options, *shape)

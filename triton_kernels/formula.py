@@ -30,6 +30,7 @@ class Options:
     presplit: bool  # requant is given a multiplier and a shift, not two scales
     wrap: bool
     gated: bool  # fake_quant was given a switch
+    clamps: bool  # and bounds for x
     update: str  # an observer's
     symmetric: bool
     switched_on: tuple[str, ...]
@@ -50,6 +51,7 @@ def options_of(call: Call) -> Options:
         presplit="multiplier" in call.arguments,
         wrap=job.overflow != "none",
         gated=call.gate is not None,
+        clamps=bool(call.clamp),
         update=job.update,
         symmetric=call.arguments.get("symmetric_zero_point") is not None,
         switched_on=tuple(sorted(name for name in _SWITCHES if call.arguments.get(name))),
@@ -59,5 +61,6 @@ def options_of(call: Call) -> Options:
 class Formula(NamedTuple):
     # (values, OPTIONS) -> fields: the work on the parameters, done once for the elements that share them
     prepare: triton.JITFunction
-    # (inputs, fields, OPTIONS) -> (result, whether it was in range); the flag is True where no op asks for it
+    # (inputs, fields, OPTIONS) -> (result, whether it was in range). That is True where no op asks for it.
+    # A formula with codes adds them, and which elements have one.
     apply: triton.JITFunction

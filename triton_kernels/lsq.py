@@ -18,7 +18,7 @@ from .launch import launch
 from .nest import coordinate, nest_of, offset
 from .parameters import Parameters, look_up, parameters_of
 from .partition import Partition, Tiles, blocks_of, partition_of, place_members, share_of
-from .quant import bounds_and_gate, count_steps, gated, over_scale, passes, prepare_fake_quant, rectify
+from .quant import activate, bounds_and_gate, count_steps, gated, over_scale, passes, prepare_fake_quant
 from .tile import load, store
 from .words import unpack
 
@@ -33,7 +33,7 @@ def _gradients(x: tl.tensor, grad: tl.tensor, fields: tl.tuple, OPTIONS: tl.cons
     outside            dy/dx = 0   dy/ds = steps       dy/dz = -s
     """
     factor, scale = fields[:2]
-    t = over_scale(rectify(x, OPTIONS), factor, OPTIONS)
+    t = over_scale(activate(x, fields, OPTIONS), factor, OPTIONS)
     steps, inside = count_steps(t, fields, OPTIONS)
     return (
         tl.where(passes(x, inside, fields, OPTIONS), grad, 0.0),

@@ -18,8 +18,9 @@ from .launch import ceil_div, launch, tile_side
 from .nest import Nest
 from .observer import INF, Observer, ends_of, observer_of, step
 from .parameters import read_single
-from .quant import bounds_and_gate, fake_quant, prepare_fake_quant
+from .quant import bounds_and_gate, prepare_fake_quant
 from .tile import MASK_BITS, flag_words, load, store
+from .training import form_of_fake_quant
 from .words import pack, unpack
 
 _AREA = 2048  # of a tile
@@ -28,14 +29,28 @@ _LONGEST = 2**14  # so that the rows in progress fit in the L2 cache
 
 
 @triton.jit
+def _store_flags(
+    mask: tl.tensor, flags: tl.tensor, first: tl.tensor, exists: tl.tensor, left: tl.tensor
+) -> None:
+    """For a tile whose rows start at `first`, and have `left` elements from there on."""
+    WORDS: tl.constexpr = flags.shape[1] // MASK_BITS
+    column = tl.arange(0, WORDS)[None, :] * MASK_BITS
+    words = tl.reshape(flag_words(flags), (flags.shape[0], WORDS))
+    tl.store(mask + (first + column) // MASK_BITS, words, exists[:, None] & (column < left))
+
+
+@triton.jit
 def fused_rows(
     x: tl.tensor,
     result: tl.tensor,
     mask: tl.tensor,
+    codes: tl.tensor,
+    has_code: tl.tensor,
     observer: Observer,
     singles: tl.tuple,
     rows: tl.tensor,
     row_words: tl.tensor,
+    APPLY: tl.constexpr,
     OPTIONS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -56,19 +71,22 @@ def fused_rows(
     scale, zero_point = step(observer, row, exists, tl.min(low, 1), tl.max(high, 1), OPTIONS)
 
     if result is not None:
-        lowest, highest, gate = [read_single(each) for each in singles]
-        fields = prepare_fake_quant((scale[:, None], zero_point[:, None], lowest, highest, gate), OPTIONS)
+        values = (scale[:, None], zero_point[:, None])
+        values += [read_single(each) for each in singles]
+        if observer.gain is not None:
+            values += (tl.load(observer.gain + row, exists)[:, None],)
+        fields = prepare_fake_quant(values, OPTIONS)
         start = tl.full((), 0, tl.int32)
         while start < length:
             column = start + columns
             valid = exists[:, None] & (column < length)
-            y, inside = fake_quant((load(x, first + column, valid),), fields, OPTIONS)
-            store(result, first + column, valid, y)
+            y = APPLY((load(x, first + column, valid),), fields, OPTIONS)
+            store(result, first + column, valid, y[0])
             if mask is not None:
-                WORDS: tl.constexpr = COLUMNS // MASK_BITS
-                column = start + tl.arange(0, WORDS)[None, :] * MASK_BITS
-                flags = tl.reshape(flag_words(inside), (ROWS, WORDS))
-                tl.store(mask + (first + column) // MASK_BITS, flags, exists[:, None] & (column < length))
+                _store_flags(mask, y[1], first + start, exists, length - start)
+            if codes is not None:
+                store(codes, first + column, valid, y[2])
+                _store_flags(has_code, y[3], first + start, exists, length - start)
             start += COLUMNS
 
 
@@ -84,6 +102,8 @@ def observe_rows(call: Call, nest: Nest, outputs: Outputs, options: Options) -> 
     (x,), (length, rows) = call.inputs, (loop.extent for loop in nest)
     columns = max(width for width in _WIDTHS if width <= length)
     tile_rows = tile_side(_AREA // columns, rows, columns)
-    arguments = x, outputs.result, outputs.mask, observer_of(call), bounds_and_gate(call)
+    written = outputs.result, outputs.mask, outputs.codes, outputs.has_code
+    arguments = x, *written, observer_of(call), bounds_and_gate(call)
     sizes = pack(rows), pack(length // results.MASK_BITS)
-    launch(fused_rows, ceil_div(rows, tile_rows), x.device, *arguments, *sizes, options, tile_rows, columns)
+    constants = form_of_fake_quant(call, outputs).apply, options, tile_rows, columns
+    launch(fused_rows, ceil_div(rows, tile_rows), x.device, *arguments, *sizes, *constants)

@@ -25,6 +25,7 @@ _LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
 
 class Observer(NamedTuple):
     state: tuple[Tensor, ...]  # min, max, scale and zero point
+    gain: Tensor | None
     enabled: Parameter
     settings: tuple[Parameter, ...]
 
@@ -35,9 +36,11 @@ def observer_of(call: Call) -> Observer:
         *(call.job.quant_min, call.job.quant_max, a["symmetric_zero_point"] or 0),
         *(c, 1 - c),
         *(math.nan if a[end] is None else a[end] for end in ("range_min", "range_max")),
+        *call.clamp,
     )
     return Observer(
         (a["min_val"], a["max_val"], a["scale"], a["zero_point"]),
+        a.get("gain"),
         single(call, a["enabled"], 1),
         (single(call, a["eps"], torch.finfo(torch.float32).eps), *(by_value(float(n)) for n in numbers)),
     )
@@ -68,8 +71,17 @@ def _finite(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _adjusted(low: tl.tensor, high: tl.tensor, fixed: tl.tuple, OPTIONS: tl.constexpr) -> tl.tuple:
-    """An end of `fixed` that is not NaN replaces the batch's."""
+def _times(low: tl.tensor, high: tl.tensor, gain: tl.tensor) -> tl.tuple:
+    first, second = ends_of(low * gain, True), ends_of(high * gain, True)
+    return tl.minimum(first[0], second[0]), tl.maximum(first[1], second[1])
+
+
+@triton.jit
+def _adjusted(low: tl.tensor, high: tl.tensor, ends: tl.tuple, OPTIONS: tl.constexpr) -> tl.tuple:
+    """Each of the first two `ends` replaces the batch's, unless it is NaN. Any others are a clamp's."""
+    fixed = ends[:2]
+    if OPTIONS.clamps:
+        low, high = _at_most(_at_least(low, ends[2]), ends[3]), _at_most(_at_least(high, ends[2]), ends[3])
     if OPTIONS.relu:
         low, high = _at_least(low, 0.0), _at_least(high, 0.0)
     fixes_low, fixes_high = fixed[0] == fixed[0], fixed[1] == fixed[1]
@@ -124,6 +136,8 @@ def step(
     """Moves the groups on by their batch's range, if the observer is on. Gives the scales and zero points."""
     old = [tl.load(array + group, exists) for array in observer.state]
     settings = [read_single(setting).to(tl.float32) for setting in observer.settings]
+    if observer.gain is not None:
+        low, high = _times(low, high, tl.load(observer.gain + group, exists))
     changes, has_values = exists & (read_single(observer.enabled) != 0), low <= high
     low, high = _adjusted(
         tl.where(has_values, low, 0.0), tl.where(has_values, high, 0.0), settings[6:], OPTIONS

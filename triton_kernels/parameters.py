@@ -12,7 +12,7 @@ from torch import Tensor
 from qk._ops.plan import Call
 
 from .lanes import widen
-from .nest import Axis, Nest, coordinate, offset
+from .nest import Axis, Nest, coordinate, nest_of, offset
 from .words import pack, pack_divisor, pack_float64, unpack, unpack_float64
 
 Strides = tuple[int | None, ...]
@@ -55,8 +55,13 @@ def axes_and_strides(nest: Nest) -> tuple[tuple[Axis, ...], list[Strides]]:
     return tuple(axes), [tuple(row[p] for row in rows) for p in range(len(nest[0].strides))]
 
 
+def like_scale(call: Call, tensor: Tensor) -> Parameter:
+    """One that is laid out as the call's scale."""
+    return Parameter(tensor, axes_and_strides(nest_of(call))[1][0])
+
+
 def parameters_of(call: Call, nest: Nest, *others: int | float | Parameter) -> Parameters:
-    """The call's tensor parameters, and then these single values."""
+    """The call's tensor parameters, and then these."""
     axes, all_strides = axes_and_strides(nest)
     each = []
     for tensor, constant, strides in zip(call.parameters, call.job.constants, all_strides, strict=False):

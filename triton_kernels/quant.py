@@ -53,23 +53,33 @@ def _dequant(inputs: tl.tuple, fields: tl.tuple, OPTIONS: tl.constexpr) -> tl.tu
 
 def bounds_and_gate(call: Call) -> tuple[Parameter, ...]:
     """What `prepare_fake_quant` takes after the scale and the zero point."""
-    return by_value(call.job.quant_min), by_value(call.job.quant_max), single(call, call.gate, 1)
+    lowest, highest = by_value(call.job.quant_min), by_value(call.job.quant_max)
+    return lowest, highest, single(call, call.gate, 1), *map(by_value, call.clamp)
 
 
 @triton.jit
 def prepare_fake_quant(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tuple:
-    """The bounds and the zero point lie within +-2^23, so all that matters is exact in float32."""
-    scale, zero_point, lowest, highest, gate = values
+    """The bounds and the zero point lie within +-2^23, so all that matters is exact in float32.
+
+    Any values after the gate, a clamp's bounds or a gain, become the fields from the sixth on.
+    """
+    scale, zero_point, lowest, highest, gate = values[:5]
     if zero_point.dtype.is_floating():
         zero_point = round_float(zero_point, "half_even") + 0.0  # an integer has no -0
     REAL: tl.constexpr = OPTIONS.real
     scale = scale.to(REAL)
-    return _factor(scale, OPTIONS), scale, zero_point.to(REAL), lowest.to(REAL), highest.to(REAL), gate != 0
+    fields = _factor(scale, OPTIONS), scale, zero_point.to(REAL), lowest.to(REAL), highest.to(REAL), gate != 0
+    for i in tl.static_range(5, len(values)):
+        fields += (values[i].to(REAL),)
+    return fields
 
 
 @triton.jit
-def rectify(x: tl.tensor, OPTIONS: tl.constexpr) -> tl.tensor:
-    return tl.where(x <= 0, 0.0, x) if OPTIONS.relu else x
+def activate(x: tl.tensor, fields: tl.tuple, OPTIONS: tl.constexpr) -> tl.tensor:
+    if OPTIONS.clamps:  # the sum makes -0 into +0
+        return tl.where(x < fields[6], fields[6], tl.where(x > fields[7], fields[7], x)) + 0.0
+    else:
+        return tl.where(x <= 0, 0.0, x) if OPTIONS.relu else x
 
 
 @triton.jit
@@ -79,9 +89,12 @@ def gated(on: tl.tensor, off: tl.tensor, fields: tl.tuple, OPTIONS: tl.constexpr
 
 @triton.jit
 def passes(x: tl.tensor, inside: tl.tensor, fields: tl.tuple, OPTIONS: tl.constexpr) -> tl.tensor:
-    """Where x's gradient gets through both the clamp and the ReLU."""
+    """Where x's gradient gets through both the range and the activation."""
     inside = gated(inside, True, fields, OPTIONS)
-    return inside & (x > 0) if OPTIONS.relu else inside
+    if OPTIONS.clamps:
+        return inside & (x > fields[6]) & (x < fields[7])
+    else:
+        return inside & (x > 0) if OPTIONS.relu else inside
 
 
 @triton.jit
@@ -97,13 +110,18 @@ def count_steps(t: tl.tensor, fields: tl.tuple, OPTIONS: tl.constexpr) -> tl.tup
 
 
 @triton.jit
-def fake_quant(inputs: tl.tuple, fields: tl.tuple, OPTIONS: tl.constexpr) -> tl.tuple:
+def fake_quant_and_steps(x: tl.tensor, fields: tl.tuple, OPTIONS: tl.constexpr) -> tl.tuple:
     factor, scale = fields[:2]
-    x = rectify(inputs[0], OPTIONS)
-    steps, inside = count_steps(over_scale(x, factor, OPTIONS), fields, OPTIONS)
-    return gated(steps * scale, x, fields, OPTIONS), passes(x, inside, fields, OPTIONS)
+    activated = activate(x, fields, OPTIONS)
+    steps, inside = count_steps(over_scale(activated, factor, OPTIONS), fields, OPTIONS)
+    return gated(steps * scale, activated, fields, OPTIONS), passes(x, inside, fields, OPTIONS), steps
+
+
+@triton.jit
+def _fake_quant(inputs: tl.tuple, fields: tl.tuple, OPTIONS: tl.constexpr) -> tl.tuple:
+    return fake_quant_and_steps(inputs[0], fields, OPTIONS)[:2]
 
 
 QUANT = Formula(_prepare_quant, _quant)
 DEQUANT = Formula(_prepare_dequant, _dequant)
-FAKE_QUANT = Formula(prepare_fake_quant, fake_quant)
+FAKE_QUANT = Formula(prepare_fake_quant, _fake_quant)

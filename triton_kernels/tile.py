@@ -76,9 +76,22 @@ def flag_words(flags: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def store_flags(mask: tl.tensor, tile: Tile, flags: tl.tensor, WHOLE: tl.constexpr) -> None:
-    COLUMNS: tl.constexpr = flags.shape[1]
-    words = flag_words(flags)
-    first = tl.arange(0, words.shape[0]) * MASK_BITS
+def _place_words(tile: Tile, ROWS: tl.constexpr, COLUMNS: tl.constexpr, WHOLE: tl.constexpr) -> tl.tuple:
+    first = tl.arange(0, ROWS * COLUMNS // MASK_BITS) * MASK_BITS
     index, valid = place(tile, first // COLUMNS, first % COLUMNS, WHOLE)
-    tl.store(mask + index // MASK_BITS, words, valid)
+    return index // MASK_BITS, valid
+
+
+@triton.jit
+def store_flags(mask: tl.tensor, tile: Tile, flags: tl.tensor, WHOLE: tl.constexpr) -> None:
+    index, valid = _place_words(tile, flags.shape[0], flags.shape[1], WHOLE)
+    tl.store(mask + index, flag_words(flags), valid)
+
+
+@triton.jit
+def load_flags(
+    mask: tl.tensor, tile: Tile, ROWS: tl.constexpr, COLUMNS: tl.constexpr, WHOLE: tl.constexpr
+) -> tl.tensor:
+    index, valid = _place_words(tile, ROWS, COLUMNS, WHOLE)
+    bits = tl.load(mask + index, valid)[:, None] >> tl.arange(0, MASK_BITS)[None, :] & 1
+    return tl.reshape(bits, (ROWS, COLUMNS)) != 0

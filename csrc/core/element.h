@@ -88,6 +88,12 @@ class Integers {
     return flagged(clamped - zero_point, clamped == level);
   }
 
+  // q - quant_min, from what round_trip gave. NaN gets 0.
+  template <class F>
+  QK_INLINE auto ordinal(F steps, F zero_point) const {
+    return convert<int32_t>(greater_number(steps + (zero_point - lowest_), F(Real(0))));
+  }
+
  private:
   Rounding rounding_;
   int32_t quant_min_, quant_max_;

@@ -5,6 +5,7 @@
 #include "core/job.h"
 #include "core/quant.h"
 #include "core/requant.h"
+#include "core/training.h"
 
 namespace qk {
 
@@ -30,8 +31,12 @@ void visit_forms(const Job& job, Visitor&& visit) {
       return visit(Forms<Dequant<Integers<float>, int32_t>, Dequant<Integers<float>, double>>{});
     case Op::kObserve:
     case Op::kFakeQuant:
+      if (job.streams.codes) return visit(Forms<FakeQuantWithCodes<Integers<float>>>{});
+      if (job.options.folds) return visit(Forms<FoldedFakeQuant<Integers<float>>>{});
       return float64 ? visit(Forms<FakeQuant<Integers<double>>>{})
                      : visit(Forms<FakeQuant<Integers<float>>>{});
+    case Op::kDecode:
+      return visit(Forms<Decode<Integers<float>>>{});
     case Op::kStraightThrough:
       return float64 ? visit(Forms<StraightThrough<double>>{}) : visit(Forms<StraightThrough<int32_t>>{});
     case Op::kLsq:
@@ -85,11 +90,15 @@ inline constexpr bool kIs<Template, Template<Argument>> = true;
 template <class Formula>
 concept Adding = std::is_same_v<Formula, AddDeqRelu>;
 template <class Formula>
-concept Masking = kIs<StraightThrough, Formula>;
+concept Masking = kIs<StraightThrough, Formula> || kIs<Decode, Formula>;
 template <class Formula>
 concept Summing = kIs<Lsq, Formula>;
 template <class Formula>
-concept Gated = kIs<FakeQuant, Formula>;
+concept Encoding = kIs<FakeQuantWithCodes, Formula>;
+template <class Formula>
+concept Folding = kIs<FoldedFakeQuant, Formula>;
+template <class Formula>
+concept Gated = kIs<FakeQuant, Formula> || Encoding<Formula> || Folding<Formula>;
 
 template <class Result>
 concept HasFlag = requires(Result result) { result.inside; };

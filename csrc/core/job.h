@@ -12,6 +12,7 @@ enum class Op : uint8_t {
   kQuant,
   kDequant,
   kFakeQuant,
+  kDecode,
   kStraightThrough,
   kLsq,
   kObserve,  // and then kFakeQuant with what was observed, if there is an output
@@ -33,7 +34,11 @@ struct Streams {
   const void* x = nullptr;
   const void* second = nullptr;  // another input of x's dtype: an addend, or the incoming gradient
   void* out = nullptr;
-  uint32_t* mask = nullptr;  // set where the result was inside its range; optional; kStraightThrough reads it
+  // Set where the result was inside its range; optional. kStraightThrough reads it, and kDecode reads
+  // `has_code` from here.
+  uint32_t* mask = nullptr;
+  uint8_t* codes = nullptr;      // of fake_quant's result; optional
+  uint32_t* has_code = nullptr;  // a mask that comes with them
   DType in_dtype = DType::kNone;
   DType out_dtype = DType::kNone;  // kNone writes no output
   HalfBlock half_block = HalfBlock::kNo;
@@ -80,6 +85,7 @@ struct Job {
   void read_observed_parameters() {
     params[0] = {observation.state.scale, DType::kFloat32};
     params[1] = {observation.state.zero_point, DType::kInt32};
+    if (options.folds) params[2] = {observation.state.gain, DType::kFloat32};
   }
 };
 

@@ -27,6 +27,14 @@ struct Range {
     const F finite = x + (x - x);
     merge({finite, finite});
   }
+
+  // The range of the same values, each times the gain. Rounding keeps their order, so only the ends count.
+  QK_INLINE Range times(F gain) const {
+    Range products = empty();
+    products.include(min * gain);
+    products.include(max * gain);
+    return products;
+  }
 };
 
 enum class Update : uint8_t {
@@ -85,6 +93,10 @@ struct Observer {
   QK_INLINE Range<F> adjusted(const Options& o, Range<F> batch) const {
     const bool fixes_min = fixed.min == fixed.min, fixes_max = fixed.max == fixed.max;
     if (o.relu) batch = {at_least(batch.min, F(0)), at_least(batch.max, F(0))};
+    if (o.clamps) {
+      const F floor = float(o.clamp_min) + 0.0f, ceiling = float(o.clamp_max) + 0.0f;  // without -0
+      batch = {clamp(batch.min, floor, ceiling), clamp(batch.max, floor, ceiling)};
+    }
     if (update == Update::kBlend || fixes_min || fixes_max) batch = with_zero(batch);
     return {fixes_min ? F(fixed.min) : batch.min, fixes_max ? F(fixed.max) : batch.max};
   }
@@ -113,13 +125,14 @@ struct Observer {
   }
 };
 
-// Each group's Observed, as four arrays.
+// Each group's Observed, as four arrays, and its gain if x is folded.
 struct ObserverState {
   float *min = nullptr, *max = nullptr, *scale = nullptr;
   int32_t* zero_point = nullptr;
+  const float* gain = nullptr;
 
   QK_INLINE ObserverState from(int64_t group) const {
-    return {min + group, max + group, scale + group, zero_point + group};
+    return {min + group, max + group, scale + group, zero_point + group, gain ? gain + group : nullptr};
   }
 };
 

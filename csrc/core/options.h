@@ -15,6 +15,9 @@ struct Options {
   Overflow overflow = Overflow::kClamp;
   bool divide = false;    // x / s, not x * (1 / s)
   bool relu = false;      // fake_quant and observe see max(x, 0)
+  bool clamps = false;    // or else x, clamped to [clamp_min, clamp_max]
+  bool folds = false;     // or else x times a gain, which is their third parameter
+  bool unfold = false;    // and fake_quant divides its result by that gain
   bool bypass = false;    // fake_quant is switched off; see Job::gate
   bool presplit = false;  // requant is given a multiplier and a shift, not two scales
   // What the host has seen of requant's parameters. Each lets the formula skip a guard.
@@ -24,6 +27,7 @@ struct Options {
   int32_t output_zero_point = 0;
   int32_t quant_min = 0;
   int32_t quant_max = 0;
+  double clamp_min = 0, clamp_max = 0;
 };
 
 // A call is "narrow" if its zero points and bounds lie within +-kNarrow, as all of 8 and 16 bits do. Most

@@ -110,7 +110,13 @@ class FakeQuant {
   }
 
   QK_INLINE explicit FakeQuant(const Options& o)
-      : divider_{o.divide}, element_(o), bypass_(o.bypass), relu_(o.relu) {}
+      : divider_{o.divide},
+        element_(o),
+        bypass_(o.bypass),
+        relu_(o.relu),
+        clamps_(o.clamps),
+        floor_(Real(o.clamp_min)),
+        ceiling_(Real(o.clamp_max)) {}
 
   QK_INLINE Params<Scalar> prepare(Real scale, int32_t zero_point) const {
     return {divider_.factor(scale), scale, Real(zero_point)};
@@ -118,20 +124,31 @@ class FakeQuant {
 
   template <class F>
   QK_INLINE auto operator()(F x, const auto& p) const {
-    if (bypass_) return flagged(relu_ ? rectify(x) + Real(0) : x, passes(x));  // the sum makes -0 into +0
-    const auto steps = element_.round_trip(divider_(rectify(x), p.factor), p.zero_point);
-    return flagged(steps.value * p.scale, passes(x, steps.inside));
+    // The sum makes -0 into +0.
+    if (bypass_) return flagged(relu_ || clamps_ ? activate(x) + Real(0) : x, passes(x));
+    const auto rounded = steps(x, p);
+    return flagged(rounded.value * p.scale, rounded.inside);
   }
 
  protected:
+  // The result in steps of the scale.
   template <class F>
-  QK_INLINE F rectify(F x) const {
+  QK_INLINE auto steps(F x, const auto& p) const {
+    const auto rounded = element_.round_trip(divider_(activate(x), p.factor), p.zero_point);
+    return flagged(rounded.value, passes(x, rounded.inside));
+  }
+
+  template <class F>
+  QK_INLINE F activate(F x) const {
+    if (clamps_) return clamp(x, F(floor_), F(ceiling_));
     return relu_ ? at_least(x, F(Real(0))) : x;
   }
 
-  // Where x's gradient gets through both the clamp and the ReLU.
+  // Where x's gradient gets through both the range and the activation. As in torch's hardtanh, it stops at
+  // the bounds themselves.
   template <class F, class Mask>
   QK_INLINE Mask passes(F x, Mask inside) const {
+    if (clamps_) return Mask(inside & (x > floor_) & (x < ceiling_));
     return relu_ ? Mask(inside & (x > Real(0))) : inside;
   }
   template <class F>
@@ -144,7 +161,8 @@ class FakeQuant {
   bool bypass_;
 
  private:
-  bool relu_;
+  bool relu_, clamps_;
+  Real floor_, ceiling_;
 };
 
 // The gradient for x alone, from the saved mask. It only moves bits, so `Bits` may be any type of the width.
@@ -184,7 +202,7 @@ class Lsq : public FakeQuant<Element> {
   QK_INLINE Gradients<F> operator()(F x, F grad, const auto& p) const {
     const F zero = Lane<F>(0);
     if (this->bypass_) return {select(this->passes(x), grad, zero), zero, zero};
-    const F t = this->divider_(this->rectify(x), p.factor);
+    const F t = this->divider_(this->activate(x), p.factor);
     const auto steps = this->element_.round_trip(t, p.zero_point);
     return {select(this->passes(x, steps.inside), grad, zero),
             grad * (steps.value - select(steps.inside, t, zero)),

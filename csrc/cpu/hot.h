@@ -15,6 +15,7 @@ struct Case {
   bool small_ratio = false;
   bool divide = false;
   bool relu = false;
+  bool clamps = false;
   bool mask = false;
   bool wraps = false;
   bool looks_up = false;  // see Schedule::looks_up
@@ -24,7 +25,8 @@ struct Case {
     const Streams& s = job.streams;
     return in == s.in_dtype && out == s.out_dtype && rounding == o.rounding && arithmetic == o.arithmetic &&
            no_offset == o.no_offset && small_ratio == o.small_ratio && divide == o.divide && relu == o.relu &&
-           !o.bypass && mask == (s.mask != nullptr) && overflow() == o.overflow && looks_up == job_looks_up;
+           clamps == o.clamps && !o.bypass && mask == (s.mask != nullptr) && overflow() == o.overflow &&
+           looks_up == job_looks_up;
   }
 
   constexpr Overflow overflow() const { return wraps ? Overflow::kWrap : Overflow::kClamp; }
@@ -41,6 +43,7 @@ struct Case {
     o.small_ratio = small_ratio;
     o.divide = divide;
     o.relu = relu;
+    o.clamps = clamps;
     o.bypass = false;
     o.overflow = overflow();
     if (mask != (s.mask != nullptr)) __builtin_unreachable();
@@ -78,9 +81,9 @@ using enum DType;
 template <DType... kDTypes>
 inline constexpr Cases<Case{kDTypes, kDTypes}...> kSameDType;
 
-// As the Quantizer calls it.
-template <DType... kDTypes>
-inline constexpr Cases<Case{kDTypes, kDTypes}.with(&Case::divide).with(&Case::relu)...> kRectified;
+// As the Quantizer calls fake_quant.
+inline constexpr auto kDivided = kSameDType<kFloat32, kBFloat16>.with<&Case::divide>();
+inline constexpr auto kActivated = kDivided.with<&Case::relu>() + kDivided.with<&Case::clamps>();
 
 template <DType kIn, auto... kOptions>
 inline constexpr Cases<Case{kIn, kInt8, kOptions...}, Case{kIn, kUInt8, kOptions...}> kToBytes;
@@ -95,9 +98,21 @@ inline constexpr Cases<> kCases;
 
 template <>
 inline constexpr auto kCases<FakeQuant<Integers<float>>> =
-    (kSameDType<kFloat32, kBFloat16, kFloat16>.either<&Case::divide>() + kRectified<kFloat32, kBFloat16> +
+    (kSameDType<kFloat32, kBFloat16, kFloat16>.either<&Case::divide>() + kActivated +
      kSameDType<kFloat32>.either<&Case::divide>().with<&Case::looks_up>())
         .either<&Case::mask>();
+
+template <>
+inline constexpr auto kCases<FakeQuantWithCodes<Integers<float>>> =
+    (kSameDType<kFloat32, kBFloat16> + kDivided + kActivated).with<&Case::mask>();
+
+template <>
+inline constexpr auto kCases<Decode<Integers<float>>> =
+    Cases<Case{kUInt8, kFloat32}, Case{kUInt8, kBFloat16}>{}.with<&Case::mask>();
+
+template <>
+inline constexpr auto kCases<FoldedFakeQuant<Integers<float>>> =
+    kSameDType<kFloat32>.with<&Case::divide>().either<&Case::mask>();
 
 template <>
 inline constexpr auto kCases<StraightThrough<int32_t>> = kSameDType<kInt32, kInt16>.with<&Case::mask>();

@@ -68,6 +68,7 @@ class FormulaKernel final : public Kernel {
       } else {
         for (int64_t step = begin; step < end; step += kStep) {
           prefetch_step(s, step + lookahead);
+          if constexpr (Encoding<Formula>) prefetch_step(s.codes, DType::kUInt8, step + lookahead);
           map(formula, s, step, params_at);
         }
       }
@@ -83,7 +84,7 @@ class FormulaKernel final : public Kernel {
 
   static QK_INLINE void map(const Formula& formula, const Streams& s, int64_t step, auto params_at) {
     const uint64_t word = uint64_t(step) / kMaskBits;
-    [[maybe_unused]] uint32_t inside = 0;
+    [[maybe_unused]] uint32_t inside = 0, has_code = 0;
     for (int lane = 0; lane < kStep; lane += kLanes) {
       const int64_t at = step + lane;
       const Vec<In> x = load_input<In>(s.x, s.in_dtype, at);
@@ -96,6 +97,11 @@ class FormulaKernel final : public Kernel {
         if (s.mask) {
           inside |= to_bits(y.inside) << lane;
           if (lane + kLanes == kStep) s.mask[word] = inside;
+        }
+        if constexpr (Encoding<Formula>) {
+          store(s.codes + at, y.code);
+          has_code |= to_bits(y.has_code) << lane;
+          if (lane + kLanes == kStep) s.has_code[word] = has_code;
         }
       } else {
         store_output(s, at, y);

@@ -101,7 +101,8 @@ QK_FLATTEN void update(const Job& job, const ObserverState& state, Range<const f
     using F = decltype(get(s.scale));
     const Observed<F, decltype(get(s.zero_point))> old{
         {get(s.min), get(s.max)}, get(s.scale), get(s.zero_point)};
-    const auto next = observer(options, eps, old, Range<F>{get(batch.min + group), get(batch.max + group)});
+    const Range<F> seen{get(batch.min + group), get(batch.max + group)};
+    const auto next = observer(options, eps, old, s.gain ? seen.times(get(s.gain)) : seen);
     put(s.min, next.range.min);
     put(s.max, next.range.max);
     put(s.scale, next.scale);

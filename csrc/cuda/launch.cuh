@@ -49,6 +49,8 @@ void launch_warps(void (*kernel)(Arguments), int64_t warps, Stream stream, const
 }
 
 inline bool aligned(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer) % 16 == 0; }
-inline bool aligned(const Streams& s) { return aligned(s.x) && aligned(s.second) && aligned(s.out); }
+inline bool aligned(const Streams& s) {
+  return aligned(s.x) && aligned(s.second) && aligned(s.out) && aligned(s.codes);
+}
 
 }  // namespace qk::cuda

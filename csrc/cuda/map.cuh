@@ -24,6 +24,8 @@ template <class Out>
 struct Outcome {
   Out value;
   bool inside;
+  int32_t code = 0;
+  bool has_code = false;
 };
 
 // The formula's result in one form, whatever it takes and gives.
@@ -33,7 +35,11 @@ __device__ __forceinline__ auto evaluate(const Formula& formula, const ScalarPar
   if constexpr (Adding<Formula>) {
     return Outcome<float>{formula(x, second, p), true};
   } else if constexpr (Masking<Formula>) {
-    return Outcome<In>{formula(x, inside, p), true};
+    const auto y = formula(x, inside, p);
+    return Outcome<std::decay_t<decltype(y)>>{y, true};
+  } else if constexpr (Encoding<Formula>) {
+    const auto y = formula(x, p);
+    return Outcome<In>{y.value, y.inside, y.code, y.has_code};
   } else if constexpr (const auto y = formula(x, p); HasFlag<decltype(y)>) {
     return Outcome<decltype(y.value)>{y.value, bool(y.inside)};
   } else if constexpr (Number<std::decay_t<decltype(y)>>) {
@@ -72,11 +78,12 @@ __device__ __forceinline__ void map_tile(const Formula& formula, const TiledStre
   const Streams s = whole.from(tile.begin());
   const Patch<In> x = tile.load<In>(s.x, Facts::dtype(s.in_dtype));
   Patch<In> second{};
-  Flags saved, inside;
+  Flags saved, inside, has_code;
   if constexpr (Adding<Formula>) second = tile.load<In>(s.second, s.in_dtype);
   if constexpr (Masking<Formula>) saved = tile.load_mask(s.mask);
 
   Patch<OutOf<Formula>> y;
+  Patch<int32_t> codes;
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
 #pragma unroll
@@ -85,11 +92,17 @@ __device__ __forceinline__ void map_tile(const Formula& formula, const TiledStre
           evaluate(formula, params_at(tile, i, j), x.at[i][j], second.at[i][j], saved.at(i, j));
       y.at[i][j] = outcome.value;
       inside.set(i, j, outcome.inside);
+      codes.at[i][j] = outcome.code;
+      has_code.set(i, j, outcome.has_code);
     }
   }
 
   if (whole.out) tile.store<std::is_same_v<Formula, CastDeq>>(s, Facts::dtype(s.out_dtype), y);
   if (!Masking<Formula> && whole.mask) tile.store_mask(s.mask, inside);
+  if constexpr (Encoding<Formula>) {
+    tile.store<false>({.out = s.codes}, DType::kUInt8, codes);
+    tile.store_mask(s.has_code, has_code);
+  }
 }
 
 // All of a warp's turns, from `tile` on.
@@ -101,7 +114,7 @@ __device__ __forceinline__ void take_turns(const MapArguments& a, const Options&
     for (; tile.has_row(0); tile.advance()) map_tile<Facts>(Formula(known), a.streams, tile, params_at);
   };
   if constexpr (Gated<Formula>) {
-    visit_switches<Facts::kNearest>(options, turns);
+    visit_switches<Facts::kNearest && !Folding<Formula>>(options, turns);
   } else {
     turns(options);
   }
@@ -112,8 +125,8 @@ __device__ __forceinline__ void take_turns(const MapArguments& a, const Options&
 template <class Forms, class Formula = typename Forms::Narrow>
 inline constexpr int kResidentBlocksOf = sizeof(OutOf<Formula>) == 8 || sizeof(typename Formula::In) == 8 ? 1
                                          : sizeof(ScalarParams<Formula>) > 24                             ? 2
-                                         : Gated<Formula> ? 4
-                                                          : kLeastResidentBlocks;
+                                         : kIs<FakeQuant, Formula> ? 4
+                                                                   : kLeastResidentBlocks;
 
 // Aligned memory whose parameters repeat. A thread keeps those of its four columns in registers.
 template <class Forms, class Facts>
@@ -218,10 +231,14 @@ __global__ void __launch_bounds__(kBlockThreads) map_elements(const __grid_const
         return true;
       });
       if (s.out) store_element(s, index, outcome.value);
+      if constexpr (Encoding<Formula>) s.codes[index] = uint8_t(outcome.code);
     }
-    if (Masking<Formula> || !s.mask) continue;
-    const uint32_t flags = __ballot_sync(kAllLanes, outcome.inside);
-    if (lane_index() == 0 && index < a.end) s.mask[word] = flags;
+    const auto store_flags = [&](uint32_t* mask, bool flag) {
+      const uint32_t flags = __ballot_sync(kAllLanes, flag);
+      if (lane_index() == 0 && index < a.end) mask[word] = flags;
+    };
+    if (!Masking<Formula> && s.mask) store_flags(s.mask, outcome.inside);
+    if constexpr (Encoding<Formula>) store_flags(s.has_code, outcome.has_code);
   }
 }
 

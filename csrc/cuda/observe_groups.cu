@@ -26,6 +26,7 @@ struct Groups {
     parameters.locate<1>(reduction.origin(bundle) * reduction.per_member + group - (bundle << bundle_shift),
                          &offset);
     const ObserverState state = observation.state.from(offset);
+    if (state.gain) batch = batch.times(*state.gain);
     store_state(state,
                 observation.observer(options, observation.eps.value<float>(), load_state(state), batch));
   }

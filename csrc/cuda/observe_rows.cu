@@ -6,7 +6,7 @@
 
 #include <algorithm>
 
-#include "core/quant.h"
+#include "core/formula.h"
 #include "cuda/observe.h"
 #include "cuda/observer.cuh"
 #include "cuda/switches.cuh"
@@ -27,11 +27,17 @@ struct Rows {
   int units, turns;  // of a row
 };
 
+template <class Stored>
+using RealOf = decltype(decode(Stored{}));
+
 // A thread's part of a row. In each turn it holds kHeld units, a team apart.
 template <class Stored>
 class Fragment {
  public:
-  using Real = decltype(decode(Stored{}));
+  // Each has a byte for each unit.
+  struct Flags {
+    uint32_t inside = 0, has_code = 0;
+  };
 
   __device__ Fragment(const Rows& a, int64_t row)
       : streams_(a.streams),
@@ -53,33 +59,41 @@ class Fragment {
     }
   }
 
-  // Returns the flags, in a byte for each unit.
-  __device__ __forceinline__ uint32_t fake_quantize(const Options& options, const GroupState& state) const {
-    const FakeQuant<Integers<Real>> formula(options);
-    const auto p = formula.prepare(state.scale, state.zero_point);
-    uint32_t flags = 0;
+  template <class Formula>
+  __device__ __forceinline__ Flags fake_quantize(const Formula& formula,
+                                                 const ScalarParams<Formula>& p) const {
+    Flags flags;
 #pragma unroll
     for (int k = 0; k < kHeld; ++k) {
       if (!has(k)) continue;
-      Real y[kCount];
+      RealOf<Stored> y[kCount];
+      [[maybe_unused]] int32_t codes[kCount];
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         const auto result = formula(held_[k].at(i), p);
         y[i] = result.value;
-        flags |= uint32_t{result.inside} << (k * kByteBits + i);
+        flags.inside |= uint32_t{result.inside} << (k * kByteBits + i);
+        if constexpr (Encoding<Formula>) {
+          codes[i] = result.code;
+          flags.has_code |= uint32_t{result.has_code} << (k * kByteBits + i);
+        }
       }
       static_cast<Unit<Stored>*>(streams_.out)[unit(k)] = Unit<Stored>::of(y);
+      if constexpr (Encoding<Formula>) {
+        using Codes = Unit<uint8_t, kCount>;
+        reinterpret_cast<Codes*>(streams_.codes)[unit(k)] = Codes::of(codes);
+      }
     }
     return flags;
   }
 
-  __device__ __forceinline__ void store_mask(uint32_t flags) const {
+  __device__ __forceinline__ void store_mask(uint32_t* mask, uint32_t flags) const {
     constexpr int kPerByte = kByteBits / kCount;
     flags <<= lane_ % kPerByte * kCount;
     for (int distance = 1; distance < kPerByte; distance *= 2) {
       flags |= __shfl_xor_sync(kAllLanes, flags, distance);
     }
-    uint8_t* bytes = reinterpret_cast<uint8_t*>(streams_.mask);
+    uint8_t* bytes = reinterpret_cast<uint8_t*>(mask);
     for (int k = 0; k < kHeld; ++k) {
       if (has(k) && lane_ % kPerByte == 0) bytes[unit(k) / kPerByte] = uint8_t(flags >> k * kByteBits);
     }
@@ -99,9 +113,10 @@ class Fragment {
 };
 
 // kNearest says that the rounding is half_even, which takes a switch out of the loop.
-template <class Stored, bool kNearest>
+template <class Stored, bool kNearest, template <class> class Form>
 __global__ void __launch_bounds__(kBlockThreads, kLeastResidentBlocks)
     fused_rows(const __grid_constant__ Rows a) {
+  using Formula = Form<Integers<RealOf<Stored>>>;
   const Observation& o = a.observation;
   const bool observing = o.enabled.is_set();
   if (!observing && !a.streams.out) return;
@@ -111,6 +126,7 @@ __global__ void __launch_bounds__(kBlockThreads, kLeastResidentBlocks)
   fragment.load(observing ? a.turns - 1 : 0);
   // Every lane works out the new state, which is quicker than being told it.
   GroupState state = row < o.groups ? load_state(o.state.from(row)) : GroupState{.scale = 1};
+  const float gain = Folding<Formula> && row < o.groups ? o.state.gain[row] : 1;
   const float eps = o.eps.value<float>();
   Options options = behind_gate(a.options, a.gate);
   if (kNearest) options.rounding = Rounding::kHalfEven;
@@ -118,20 +134,41 @@ __global__ void __launch_bounds__(kBlockThreads, kLeastResidentBlocks)
   if (observing) {
     auto batch = Range<float>::empty();
     for (int turn = a.turns - 1; fragment.include_in(batch), turn > 0;) fragment.load(--turn);
-    state = o.observer(options, eps, state, a.teams.fold(batch));
+    batch = a.teams.fold(batch);
+    state = o.observer(options, eps, state, Folding<Formula> ? batch.times(gain) : batch);
     if (row < o.groups && a.teams.lane() == 0) store_state(o.state.from(row), state);
   }
 
   for (int turn = 0; a.streams.out && turn < a.turns; ++turn) {
     if (turn > 0) fragment.load(turn);
-    uint32_t flags;
-    visit_switches(options, [&](const Options& known) { flags = fragment.fake_quantize(known, state); });
-    if (a.streams.mask) fragment.store_mask(flags);
+    typename Fragment<Stored>::Flags flags;
+    visit_switches<kNearest && !Folding<Formula>>(options, [&](const Options& known) {
+      const Formula formula(known);
+      if constexpr (Folding<Formula>) {
+        flags = fragment.fake_quantize(formula, formula.prepare(state.scale, state.zero_point, gain));
+      } else {
+        flags = fragment.fake_quantize(formula, formula.prepare(state.scale, state.zero_point));
+      }
+    });
+    if (a.streams.mask) fragment.store_mask(a.streams.mask, flags.inside);
+    if constexpr (Encoding<Formula>) fragment.store_mask(a.streams.has_code, flags.has_code);
   }
 }
 
 int64_t row_length(const Job& job) { return job.nest.loops[job.nest.depth - 1].extent; }
 int64_t row_units(const Job& job) { return row_length(job) * size_of(job.streams.in_dtype) / sizeof(uint4); }
+
+// Null for the rare calls that would not repay a kernel's build time.
+auto kernel_for(const Job& job) {
+  const bool nearest = job.options.rounding == Rounding::kHalfEven;
+  return visit_floats(job.streams.in_dtype, [&]<class Stored>(Stored) -> void (*)(Rows) {
+    if constexpr (std::is_same_v<RealOf<Stored>, float>) {
+      if (job.streams.codes) return nearest ? fused_rows<Stored, true, FakeQuantWithCodes> : nullptr;
+    }
+    if (job.options.folds) return nearest ? fused_rows<float, true, FoldedFakeQuant> : nullptr;
+    return nearest ? fused_rows<Stored, true, FakeQuant> : fused_rows<Stored, false, FakeQuant>;
+  });
+}
 
 }  // namespace
 
@@ -141,7 +178,7 @@ bool observes_rows(const Job& job) {
   const bool in_order = nest.depth == 1 || (nest.depth == 2 && outer.stride[0] == 1 && outer.block[0] == 1);
   return in_order && inner.stride[0] == 0 && aligned(job.streams) && row_length(job) % kByteBits == 0 &&
          row_units(job) <= kMostTurns * kHeld * kBlockThreads &&
-         (job.streams.mask == nullptr || job.size % kMaskBits == 0);
+         (!(job.streams.mask || job.streams.codes) || job.size % kMaskBits == 0) && kernel_for(job);
 }
 
 void observe_rows(const Job& job, Stream stream) {
@@ -151,10 +188,7 @@ void observe_rows(const Job& job, Stream stream) {
   const int64_t units = row_units(job), enough = std::bit_ceil<uint64_t>(ceil_div(units, kHeld));
   const Teams teams(std::clamp<int64_t>(enough, least, kBlockThreads));
   const int turns = ceil_div(units, kHeld * teams.lanes());
-  const auto kernel = visit_floats(job.streams.in_dtype, [&]<class Stored>(Stored) {
-    return job.options.rounding == Rounding::kHalfEven ? fused_rows<Stored, true> : fused_rows<Stored, false>;
-  });
-  launch_warps(kernel, teams.warps(job.observation.groups), stream,
+  launch_warps(kernel_for(job), teams.warps(job.observation.groups), stream,
                Rows{job.options, job.streams, job.gate, job.observation, teams, int(units), turns});
 }
 

@@ -9,7 +9,7 @@ namespace {
 
 // The formulas that are worth a second kernel, for half_even.
 template <class Formula>
-inline constexpr bool kHot = std::is_same_v<Formula, FakeQuant<Integers<float>>> ||
+inline constexpr bool kHot = std::is_same_v<Formula, FakeQuant<Integers<float>>> || Encoding<Formula> ||
                              std::is_same_v<Formula, Quant<Integers<float>, false>> ||
                              std::is_same_v<Formula, Requant<FloatRatio<float>, false>>;
 

@@ -1,4 +1,4 @@
-// fake_quant's gate, ReLU and choice of division, which are the same for a whole call.
+// fake_quant's gate, activation and choice of division, which are the same for a whole call.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -17,20 +17,22 @@ __device__ __forceinline__ Options behind_gate(Options options, const Parameter&
 // kAll is set, that is only the gate, which makes less code.
 template <bool kAll = true, class Visitor>
 __device__ __forceinline__ void visit_switches(const Options& options, Visitor&& visit) {
-  const auto with = [&](bool bypass, bool relu, bool divide) {
+  const auto with = [&](bool bypass, bool relu, bool clamps, bool divide) {
     Options known = options;
     known.bypass = bypass;
     known.relu = relu;
+    known.clamps = clamps;
     known.divide = divide;
     return known;
   };
-  if (options.bypass) return visit(with(true, options.relu, false));
+  if (options.bypass) return visit(with(true, options.relu, options.clamps, false));
   if constexpr (!kAll) {
-    return visit(with(false, options.relu, options.divide));
+    return visit(with(false, options.relu, options.clamps, options.divide));
   } else {
-    if (options.divide) return visit(with(false, options.relu, true));
-    if (options.relu) return visit(with(false, true, false));
-    visit(with(false, false, false));
+    if (options.clamps) return visit(with(false, false, true, options.divide));
+    if (options.divide) return visit(with(false, options.relu, false, true));
+    if (options.relu) return visit(with(false, true, false, false));
+    visit(with(false, false, false, false));
   }
 }
 

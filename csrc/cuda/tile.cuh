@@ -41,6 +41,7 @@ struct TiledStreams : Streams {
     if (second) s.second = static_cast<const char*>(second) + index * in_bytes;
     s.out = static_cast<char*>(out) + index * out_bytes;
     if (mask) s.mask += index / kMaskBits;
+    if (codes) s.codes += index, s.has_code += index / kMaskBits;
     return s;
   }
 

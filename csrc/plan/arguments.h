@@ -72,6 +72,20 @@ struct RoundingArguments {
   }
 };
 
+// The activation function that x goes through first: a ReLU, or a clamp such as ReLU6.
+struct ActivationArguments {
+  bool relu = false;
+  Float clamp_min, clamp_max;
+
+  static constexpr void fields(auto& a, auto&& field) {
+    field("relu", a.relu);
+    field("clamp_min", a.clamp_min);
+    field("clamp_max", a.clamp_max);
+  }
+
+  void copy_to(Options& options, const Checks& checks) const;
+};
+
 // By default int8, and all of the dtype's range.
 struct OutputArguments {
   std::optional<DType> dtype;
@@ -189,15 +203,14 @@ struct FakeQuantArguments : AffineArguments, GranularityArguments, RoundingArgum
 };
 Job make_job(const FakeQuantArguments&);
 
-struct GatedFakeQuantArguments : FakeQuantArguments {
+struct GatedFakeQuantArguments : FakeQuantArguments, ActivationArguments {
   static constexpr Signature kSignature{"gated_fake_quant", 2, 5};
   const View* enabled = nullptr;
-  bool relu = false;
 
   static constexpr void fields(auto& a, auto&& field) {
     FakeQuantArguments::fields(a, field);
     field("enabled", a.enabled);
-    field("relu", a.relu);
+    ActivationArguments::fields(a, field);
   }
 };
 Job make_job(const GatedFakeQuantArguments&);
@@ -205,6 +218,22 @@ Job make_job(const GatedFakeQuantArguments&);
 struct FakeQuantWithMaskArguments : GatedFakeQuantArguments {
   static constexpr Signature kSignature{"_fake_quant_with_mask", 2, 5, 2};
 };
+
+// The result of _observe_with_codes, from its codes in that result's shape and strides.
+struct DecodeArguments : DequantArguments {
+  static constexpr Signature kSignature{"_decode", 4, 8};
+  View has_code;
+  int64_t quant_min = -128;
+
+  static constexpr void fields(auto& a, auto&& field) {
+    AffineArguments::fields(a, field);
+    field("has_code", a.has_code);
+    field("quant_min", a.quant_min);
+    GranularityArguments::fields(a, field);
+    field("dtype", a.dtype);
+  }
+};
+Job make_job(const DecodeArguments&);
 
 struct StraightThroughArguments {
   static constexpr Signature kSignature{"_straight_through", 3, 3};
@@ -232,7 +261,7 @@ Job make_job(const LsqArguments&);
 
 // observe, alone and fused with fake_quant. Their jobs lack observation.state too.
 
-struct ObserveArguments : GranularityArguments {
+struct ObserveArguments : GranularityArguments, ActivationArguments {
   static constexpr Signature kSignature{"observe", 5, 7, 0};
   View x;
   Mutable min_val, max_val, scale, zero_point;
@@ -242,7 +271,7 @@ struct ObserveArguments : GranularityArguments {
   Int symmetric_zero_point;
   Float range_min, range_max;
   const View *eps = nullptr, *enabled = nullptr;
-  bool relu = false;
+  const View* gain = nullptr;  // for each group; only the fused op takes it
 
   static constexpr void state_fields(auto& a, auto&& field) {
     field("x", a.x);
@@ -264,7 +293,14 @@ struct ObserveArguments : GranularityArguments {
     field("range_min", a.range_min);
     field("range_max", a.range_max);
     field("enabled", a.enabled);
-    field("relu", a.relu);
+    ActivationArguments::fields(a, field);
+  }
+
+  // `address` gives the memory of a tensor that is to be written.
+  ObserverState state(auto address) const {
+    const auto floats = [&](const View& view) { return static_cast<float*>(address(view)); };
+    return {floats(min_val), floats(max_val), floats(scale), static_cast<int32_t*>(address(zero_point)),
+            gain ? static_cast<const float*>(gain->data) : nullptr};
   }
 };
 Job make_job(const ObserveArguments&);
@@ -286,12 +322,13 @@ struct Format : RoundingArguments {
   static Format parse(std::string_view name, const Checks& checks);
 };
 
-// What differs from call to call comes first, so that a module can keep the rest as one tuple.
+// The arguments from `format` to `clamp_max` are the same in each call, so a module keeps them as one tuple.
 struct ObserveFakeQuantArguments : ObserveArguments {
-  static constexpr Signature kSignature{"_observe_fake_quant", 5, 17, 2};
+  static constexpr Signature kSignature{"_observe_fake_quant", 5, 21, 2};
   const View* fake_quant_enabled = nullptr;
   bool with_mask = false;
   std::string_view format = "int8";
+  bool unfold = false;
 
   static constexpr void fields(auto& a, auto&& field) {
     state_fields(a, field);
@@ -305,10 +342,18 @@ struct ObserveFakeQuantArguments : ObserveArguments {
     field("averaging_constant", a.averaging_constant);
     field("range_min", a.range_min);
     field("range_max", a.range_max);
-    field("relu", a.relu);
+    ActivationArguments::fields(a, field);
+    field("gain", a.gain);
+    field("unfold", a.unfold);
   }
 };
 Job make_job(const ObserveFakeQuantArguments&);
+
+// After the result and the mask come the result's codes and `has_code`. Both are flat, and in memory order.
+struct ObserveWithCodesArguments : ObserveFakeQuantArguments {
+  static constexpr Signature kSignature{"_observe_with_codes", 5, 21, 4};
+};
+Job make_job(const ObserveWithCodesArguments&);
 
 // Ascend's casts.
 
@@ -354,8 +399,9 @@ Job make_job(const AddDeqReluArguments&);
 
 using Ops = TypeList<RequantArguments, RequantScalarArguments, RequantFixedArguments, QuantArguments,
                      DequantArguments, FakeQuantArguments, GatedFakeQuantArguments,
-                     FakeQuantWithMaskArguments, StraightThroughArguments, LsqArguments, ObserveArguments,
-                     ObserveFakeQuantArguments, CastDeqArguments, CastHalfArguments, AddDeqReluArguments>;
+                     FakeQuantWithMaskArguments, DecodeArguments, StraightThroughArguments, LsqArguments,
+                     ObserveArguments, ObserveFakeQuantArguments, ObserveWithCodesArguments, CastDeqArguments,
+                     CastHalfArguments, AddDeqReluArguments>;
 
 // Calls `visit` with each op's arguments, at their defaults.
 void for_each_op(auto&& visit) {

@@ -19,6 +19,7 @@ inline constexpr Named<Op> kKernels[] = {
     {"quant", Op::kQuant},
     {"dequant", Op::kDequant},
     {"fake_quant", Op::kFakeQuant},
+    {"decode", Op::kDecode},
     {"straight_through", Op::kStraightThrough},
     {"lsq", Op::kLsq},
     {"observe", Op::kObserve},

@@ -99,12 +99,18 @@ Job make_job(const ObserveArguments& a) {
   Job job;
   Planner planner(job, Op::kObserve, "observe", a.x, dtypes::kFloats, a.axis, a.block_size);
   planner.range_within(a.quant_min, a.quant_max, -kFakeQuantLimit, kFakeQuantLimit, "fake_quant");
-  job.options.relu = a.relu;
+  a.ActivationArguments::copy_to(job.options, planner);
   const Member state[] = {{"min_val", a.min_val, kFloat32},
                           {"max_val", a.max_val, kFloat32},
                           {"scale", a.scale, kFloat32},
                           {"zero_point", a.zero_point, kInt32}};
   expect_state(planner, state, a.x, a.axis, a.block_size);
+  if (a.gain) {
+    if (a.relu || job.options.clamps) planner.refuse("a gain and an activation are both given");
+    planner.expect_dtype("the dtype of an x with a gain", a.x.dtype, kFloat32);
+    const Member gain[] = {{"gain", *a.gain, kFloat32}};
+    expect_state(planner, gain, a.x, a.axis, a.block_size);
+  }
 
   job.observation = {.observer = make_observer(planner, job.options, a),
                      .enabled = planner.flag("enabled", a.enabled),
@@ -113,6 +119,7 @@ Job make_job(const ObserveArguments& a) {
   if (a.eps) planner.expect_scale("eps", *a.eps, DType::kFloat32, ScaleUse::kInverted);
   planner.parameter("scale", &a.scale, kFloat32);
   planner.parameter("zero_point", &a.zero_point, kInt32);
+  planner.parameter("gain", a.gain, kFloat32);
   planner.finish();
   return job;
 }
@@ -131,9 +138,23 @@ Job make_job(const ObserveFakeQuantArguments& a) {
     first.scale.data = first.zero_point.data = nullptr;
   const FakeQuantArguments rounding{
       {a.x, first.scale, &first.zero_point}, a, format, format.quant_min, format.quant_max};
-  const Job second = make_job(GatedFakeQuantArguments{rounding, a.fake_quant_enabled, a.relu});
+  const Job second = make_job(GatedFakeQuantArguments{rounding, a, a.fake_quant_enabled});
   job.options = second.options;
   job.gate = second.gate;
+  job.options.folds = a.gain != nullptr;
+  job.options.unfold = a.unfold;
+  if (a.unfold && !a.gain) Checks("observe").refuse("unfold is set, but there is no gain");
+  return job;
+}
+
+Job make_job(const ObserveWithCodesArguments& a) {
+  const Job job = make_job(static_cast<const ObserveFakeQuantArguments&>(a));
+  const Checks checks("observe");
+  checks.expect_dtype("the dtype of an x with codes", a.x.dtype, dtypes::kFloatsWithCodes);
+  if (a.gain) checks.refuse("an x with a gain can have no codes");
+  if (job.options.quant_max - job.options.quant_min >= kMostCodes) {
+    checks.refuse("the format ", a.format, " has more codes than a byte can tell apart");
+  }
   return job;
 }
 

@@ -11,6 +11,7 @@ namespace dtypes {
 using enum DType;
 // The first of each list is the default for an output.
 inline constexpr DType kFloats[] = {kFloat32, kBFloat16, kFloat16, kFloat64};
+inline constexpr DType kFloatsWithCodes[] = {kFloat32, kBFloat16, kFloat16};
 inline constexpr DType kQuantized[] = {kInt8, kUInt8, kInt16, kInt32};
 inline constexpr DType kIntegers[] = {kInt8, kUInt8, kInt16, kUInt16, kInt32, kUInt32, kInt64, kUInt64};
 inline constexpr DType kNumbers[] = {kInt8,  kUInt8,  kInt16,   kUInt16,   kInt32,   kUInt32,

@@ -16,7 +16,31 @@ void add_divisor(Planner& planner, Job& job, const View& scale, const RoundingAr
                        rounding.divide ? ScaleUse::kDivisor : ScaleUse::kInverted);
 }
 
+void expect_mask(const Planner& planner, std::string_view name, const View& mask, const View& of) {
+  const int64_t words[] = {ceil_div(of.size(), kMaskBits)};
+  planner.expect_like(name, mask, "a bit for each element", DType::kInt32, words, of.device);
+  if (!mask.dense()) planner.refuse(name, " must be contiguous");
+}
+
 }  // namespace
+
+void ActivationArguments::copy_to(Options& options, const Checks& checks) const {
+  options.relu = relu;
+  options.clamps = clamp_min || clamp_max;
+  if (!options.clamps) return;
+  if (relu) checks.refuse("relu and a clamp are both given, but only one may be");
+  for (const auto& [name, bound] : {std::pair{"clamp_min", clamp_min}, std::pair{"clamp_max", clamp_max}}) {
+    if (bound && !(std::abs(*bound) <= FLT_MAX)) {
+      checks.refuse(name, " is ", Exactly{*bound}, ", but must be finite in float32");
+    }
+  }
+  options.clamp_min = clamp_min.value_or(-INFINITY);
+  options.clamp_max = clamp_max.value_or(INFINITY);
+  if (options.clamp_min > options.clamp_max) {
+    checks.refuse("clamp_min is ", Exactly{*clamp_min}, ", but must not exceed clamp_max, which is ",
+                  Exactly{*clamp_max});
+  }
+}
 
 Job make_job(const QuantArguments& a) {
   Job job;
@@ -50,7 +74,7 @@ Job make_job(const GatedFakeQuantArguments& a) {
   add_divisor(planner, job, a.scale, a);
   planner.parameter("zero_point", a.zero_point, dtypes::kNumbers);
   planner.expect_within("zero_point", a.zero_point, -kFakeQuantLimit, kFakeQuantLimit);
-  job.options.relu = a.relu;
+  a.ActivationArguments::copy_to(job.options, planner);
   if (const Parameter gate = planner.flag("enabled", a.enabled); gate.dtype == DType::kNone) {
     job.options.bypass = !gate.is_set();
   } else {
@@ -60,13 +84,26 @@ Job make_job(const GatedFakeQuantArguments& a) {
   return job;
 }
 
+Job make_job(const DecodeArguments& a) {
+  constexpr DType kBytes[] = {DType::kUInt8};
+  Job job;
+  Planner planner(job, Op::kDecode, "decode", a.x, kBytes, a.axis, a.block_size);
+  if (!a.x.dense()) planner.refuse("the codes have strides ", a.x.strides, ", but must be dense");
+  expect_mask(planner, "has_code", a.has_code, a.x);
+  planner.output(a.dtype, dtypes::kFloatsWithCodes);
+  planner.range_within(a.quant_min, a.quant_min, -kFakeQuantLimit, kFakeQuantLimit, "fake_quant");
+  planner.parameter("scale", &a.scale, dtypes::kFloats);
+  planner.parameter("zero_point", a.zero_point, dtypes::kIntegers);
+  planner.expect_within("zero_point", a.zero_point, -kFakeQuantLimit, kFakeQuantLimit);
+  planner.finish();
+  return job;
+}
+
 Job make_job(const StraightThroughArguments& arguments) {
   const auto& [grad, mask, strides] = arguments;
   Job job;
   Planner planner(job, Op::kStraightThrough, "fake_quant (backward)", grad, dtypes::kFloats);
-  const int64_t words[] = {ceil_div(job.size, kMaskBits)};
-  planner.expect_like("mask", mask, "the gradient's mask", DType::kInt32, words, grad.device);
-  if (!mask.dense()) planner.refuse("mask must be contiguous");
+  expect_mask(planner, "mask", mask, grad);
   View saved = grad;
   saved.strides = strides;
   if (strides.size() != grad.sizes.size() || !saved.dense()) {

@@ -51,9 +51,7 @@ std::optional<int64_t> complete(Job& job, const plan::FakeQuantWithMaskArguments
 }
 
 std::optional<int64_t> complete(Job& job, const plan::ObserveFakeQuantArguments& a) {
-  const auto floats = [](const View& view) { return static_cast<float*>(const_cast<void*>(view.data)); };
-  job.observation.state = {floats(a.min_val), floats(a.max_val), floats(a.scale),
-                           static_cast<int32_t*>(const_cast<void*>(a.zero_point.data))};
+  job.observation.state = a.state([](const View& view) { return const_cast<void*>(view.data); });
   return a.with_mask ? ceil_div(job.size, kMaskBits) : 0;
 }
 

@@ -26,9 +26,13 @@ class LaidOut {
   Tensor copy_;
 };
 
+Tensor flat(int64_t size, DType dtype, const Tensor& x) {
+  const int64_t sizes[] = {size}, strides[] = {1};
+  return x.empty(sizes, strides, dtype);
+}
+
 Tensor mask_for(int64_t elements, const Tensor& x) {
-  const int64_t words[] = {ceil_div(elements, kMaskBits)}, strides[] = {1};
-  return x.empty(words, strides, DType::kInt32);
+  return flat(ceil_div(elements, kMaskBits), DType::kInt32, x);
 }
 
 Tensor attach_mask(Job& job, const Tensor& x) {
@@ -98,9 +102,7 @@ std::array<Tensor, 2> kernel(const plan::FakeQuantWithMaskArguments& a) {
 }
 
 ObserverState state_of(const plan::ObserveArguments& a) {
-  const auto floats = [](const View& view) { return static_cast<float*>(tensor_of(view).mutable_data()); };
-  return {floats(a.min_val), floats(a.max_val), floats(a.scale),
-          static_cast<int32_t*>(tensor_of(a.zero_point).mutable_data())};
+  return a.state([](const View& view) { return tensor_of(view).mutable_data(); });
 }
 
 std::array<Tensor, 0> kernel(const plan::ObserveArguments& a) {
@@ -119,6 +121,23 @@ std::array<Tensor, 2> kernel(const plan::ObserveFakeQuantArguments& a) {
   const Tensor& x = tensor_of(a.x);
   Tensor mask = a.with_mask ? attach_mask(job, x) : mask_for(0, x);
   return {run(job, x), std::move(mask)};
+}
+
+std::array<Tensor, 4> kernel(const plan::ObserveWithCodesArguments& a) {
+  Job job = plan::make_job(a);
+  job.observation.state = state_of(a);
+  const Tensor& x = tensor_of(a.x);
+  Tensor mask = a.with_mask ? attach_mask(job, x) : mask_for(0, x);
+  Tensor codes = flat(job.size, DType::kUInt8, x), has_code = mask_for(job.size, x);
+  job.streams.codes = static_cast<uint8_t*>(codes.mutable_data());
+  job.streams.has_code = static_cast<uint32_t*>(has_code.mutable_data());
+  return {run(job, x), std::move(mask), std::move(codes), std::move(has_code)};
+}
+
+Tensor kernel(const plan::DecodeArguments& a) {
+  Job job = plan::make_job(a);
+  job.streams.mask = static_cast<uint32_t*>(const_cast<void*>(a.has_code.data));
+  return run(job, tensor_of(a.x));
 }
 
 // The memory for x's gradient. An incoming gradient with other strides is first copied into it, and the

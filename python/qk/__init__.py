@@ -9,7 +9,7 @@ from qk._ops.backends import use_backend
 from qk._ops.functions import dequant, fake_quant, quant, quantize_multiplier, requant, requant_fixed
 from qk._ops.match import match_targets
 from qk._targets import TARGETS
-from qk._training import sync_ranges
+from qk._training import save_codes, sync_ranges
 from qk._version import VERSION
 
 if TYPE_CHECKING:
@@ -46,6 +46,7 @@ __all__ = [
     "quantize_multiplier",
     "requant",
     "requant_fixed",
+    "save_codes",
     "sync_ranges",
     "use_backend",
 ]

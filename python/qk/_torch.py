@@ -121,6 +121,22 @@ def base_of(view: Tensor) -> Tensor | None:
     return view._base
 
 
+def version_of(tensor: Tensor) -> int:
+    """How often it, or a view of the same tensor, has been written to."""
+    return tensor._version
+
+
+def saved_tensor_hooks() -> tuple[Any, Any] | None:
+    """The innermost pair."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def may_hook_saved_tensors() -> bool:
+    """Whether the running code is eager, may have such hooks, and will not be repeated by a checkpoint."""
+    traced = is_transformed() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    return torch._C._autograd._saved_tensors_hooks_is_enabled() and not (traced or may_be_checkpointed())
+
+
 def running_ddp() -> nn.parallel.DistributedDataParallel | None:
     """The wrapper whose forward pass is running."""
     return nn.parallel.DistributedDataParallel._active_ddp_module
@@ -131,14 +147,11 @@ def running_ddp() -> nn.parallel.DistributedDataParallel | None:
 # pass, and is the current node in the second. Other libraries' checkpoints are built in that second way.
 
 
-def hooks_saved_tensors() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-
-
 def may_be_checkpointed() -> bool:
-    """A quick test, with no false negatives. Every call of a module makes it, so it calls no helper."""
+    """A quick test, with no false negatives. Every call of a module makes it, so most call no helper."""
+    hooked = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
     return (
-        torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+        (hooked and any(map(_is_checkpoints, _pack_hooks())))
         or torch._C._current_graph_task_id() != -1
         or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
     )
@@ -155,9 +168,7 @@ class Regions(NamedTuple):
 
 def checkpoint_regions() -> Regions:
     first_passes: list[Any] = list(_functions_in_forward())
-    for pack in _pack_hooks():
-        if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
-            continue
+    for pack in filter(_is_checkpoints, _pack_hooks()):
         cells = zip(pack.__code__.co_freevars, pack.__closure__, strict=True)
         held = {name: cell.cell_contents for name, cell in cells}
         if "target_frame_ref" in held:
@@ -172,8 +183,8 @@ def checkpoint_regions() -> Regions:
     return Regions(first_passes, node, backward_pass, certain=False)
 
 
-def _in_function_forward() -> bool:
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+def _is_checkpoints(pack: Any) -> bool:
+    return getattr(pack, "__module__", None) == "torch.utils.checkpoint"
 
 
 def _pack_hooks() -> list[Any]:

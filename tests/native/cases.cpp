@@ -6,7 +6,6 @@
 #include <numeric>
 #include <utility>
 
-#include "plan/arguments.h"
 #include "plan/checks.h"
 
 using namespace qk;
@@ -39,9 +38,10 @@ bool is_float(DType dtype) { return dtype >= kFloat16; }
 
 Case::Case(uint64_t seed) : random_(seed) {
   const Op op =
-      pick({Op::kRequant, Op::kRequant, Op::kRequant, Op::kRequant, Op::kQuant, Op::kQuant, Op::kDequant,
-            Op::kFakeQuant, Op::kFakeQuant, Op::kLsq, Op::kLsq, Op::kStraightThrough, Op::kObserve,
-            Op::kObserve, Op::kObserve, Op::kObserve, Op::kCastDeq, Op::kCastHalf, Op::kAddDeqRelu});
+      pick({Op::kRequant, Op::kRequant,   Op::kRequant,   Op::kRequant,   Op::kQuant,   Op::kQuant,
+            Op::kDequant, Op::kFakeQuant, Op::kFakeQuant, Op::kLsq,       Op::kLsq,     Op::kStraightThrough,
+            Op::kObserve, Op::kObserve,   Op::kObserve,   Op::kObserve,   Op::kObserve, Op::kObserve,
+            Op::kDecode,  Op::kCastDeq,   Op::kCastHalf,  Op::kAddDeqRelu});
   // Only a large reduction is split among threads or blocks.
   choose_shape(op == Op::kObserve || op == Op::kLsq ? 12 : 40);
   if (op == Op::kRequant) {
@@ -142,6 +142,10 @@ const View* Case::flag() {
   return &view;
 }
 
+plan::ActivationArguments Case::activation() {
+  return pick<plan::ActivationArguments>({{}, {}, {}, {}, {true}, {true}, {false, 0, 6}, {false, -20.3, {}}});
+}
+
 template <class Plan>
 void Case::plan_twice(Plan plan) {
   job = plan();
@@ -158,19 +162,25 @@ void Case::plan_twice(Plan plan) {
 }
 
 void Case::plan_affine(Op op) {
-  const DType real = pick({kFloat32, kFloat32, kBFloat16, kFloat16, kFloat64});
-  const DType integer = pick({kInt8, kInt8, kUInt8, kInt16, kInt32});
+  const bool decodes = op == Op::kDecode;
+  const DType real = pick({kFloat32, kFloat32, kBFloat16, kFloat16, decodes ? kFloat32 : kFloat64});
+  const DType integer = decodes ? kUInt8 : pick({kInt8, kInt8, kUInt8, kInt16, kInt32});
   const View& x =
-      input(op == Op::kDequant ? integer : real, op == Op::kLsq ? Values::kFinite : Values::kData);
+      input(op == Op::kDequant || decodes ? integer : real, op == Op::kLsq ? Values::kFinite : Values::kData);
 
-  if (op == Op::kStraightThrough) {
-    View mask = tensor({ceil_div(x.size(), kMaskBits)}, {1}, kInt32, Values::kAnyInt32);
+  View mask;
+  if (op == Op::kStraightThrough || decodes) {
+    mask = tensor({ceil_div(x.size(), kMaskBits)}, {1}, kInt32, Values::kAnyInt32);
+  }
+  const auto plan_with_mask = [&](auto plan) {
     plan_twice([&] {
       mask.device = x.device;
-      return plan::make_job(plan::StraightThroughArguments{x, mask, strides_});
+      return plan();
     });
     job.streams.mask = device_job.streams.mask = static_cast<uint32_t*>(const_cast<void*>(mask.data));
-    return;
+  };
+  if (op == Op::kStraightThrough) {
+    return plan_with_mask([&] { return plan::make_job(plan::StraightThroughArguments{x, mask, strides_}); });
   }
 
   Ints scale_sizes = parameter_sizes(false);
@@ -186,7 +196,7 @@ void Case::plan_affine(Op op) {
   const View& scale =
       parameter(pick({kFloat32, kFloat32, kFloat16, kBFloat16, kFloat64}), Values::kScale, scale_sizes);
   const bool fake = op == Op::kFakeQuant || op == Op::kLsq;
-  const Values offsets = fake || below(4) ? Values::kZeroPoint : Values::kAnyInt32;
+  const Values offsets = fake || decodes || below(4) ? Values::kZeroPoint : Values::kAnyInt32;
   const View* zero_point = below(4)
                                ? &parameter(pick({kInt32, kInt32, kInt8, kInt64, fake ? kFloat32 : kInt16}),
                                             offsets, zero_point_sizes)
@@ -196,9 +206,9 @@ void Case::plan_affine(Op op) {
   const int64_t highest = pick({7, 127});
   const View* grad = op == Op::kLsq ? &input(real, Values::kFinite) : nullptr;
   const View* enabled = fake && below(2) ? flag() : nullptr;
-  const bool relu = below(3) == 0;
+  const plan::ActivationArguments first = activation();
 
-  plan_twice([&] {
+  plan_with_mask([&] {
     const plan::AffineArguments affine{x, scale, zero_point};
     const plan::GranularityArguments groups{.block_size = block_size};
     if (op == Op::kQuant) {
@@ -206,8 +216,9 @@ void Case::plan_affine(Op op) {
       return plan::make_job(plan::QuantArguments{affine, groups, output, {rounding, divide}});
     }
     if (op == Op::kDequant) return plan::make_job(plan::DequantArguments{affine, groups, real});
+    if (decodes) return plan::make_job(plan::DecodeArguments{{affine, groups, real}, mask, ~highest});
     const plan::GatedFakeQuantArguments gated{
-        {affine, groups, {rounding, divide}, ~highest, highest}, enabled, relu};
+        {affine, groups, {rounding, divide}, ~highest, highest}, first, enabled};
     return grad ? plan::make_job(plan::LsqArguments{gated, *grad}) : plan::make_job(gated);
   });
   writes_mask = op == Op::kFakeQuant && below(3);
@@ -262,9 +273,14 @@ void Case::plan_observe() {
   const std::optional<double> range_min = sometimes(-0.3), range_max = sometimes(6.0);
   const View* eps = below(3) == 0 ? &tensor({1}, {1}, kFloat32, Values::kScale) : nullptr;
   const View *enabled = flag(), *fake_quant_enabled = flag();
-  const bool relu = below(4) == 0, divide = below(2);
+  const bool divide = below(2);
   writes_out = below(4);
   writes_mask = writes_out && below(3);
+  const bool folds = writes_out && real == kFloat32 && below(3) == 0, unfold = folds && below(2);
+  writes_codes = writes_out && !folds && real != kFloat64 && highest <= 127 && below(2);
+  const plan::ActivationArguments first = folds ? plan::ActivationArguments{} : activation();
+  const View* gain = folds ? &tensor(groups, strides, kFloat32, Values::kData) : nullptr;
+  if (folds) state[4] = gain->data;
 
   const std::string rounding(kRoundings[below(2) ? 0 : below(6)].name);
   const std::string format = "int16,quant_min=" + std::to_string(~highest) +
@@ -273,11 +289,12 @@ void Case::plan_observe() {
                              (symmetric ? ",symmetric_zero_point=" + std::to_string(*symmetric) : "");
 
   plan_twice([&] {
-    const plan::ObserveArguments observe{
-        {axis, block_size}, x,         {min},     {max},     {scale}, {zero_point}, ~highest, highest, update,
-        constant,           symmetric, range_min, range_max, eps,     enabled,      relu};
+    const plan::ObserveArguments observe{{axis, block_size}, first,     x,       {min},   {max},    {scale},
+                                         {zero_point},       ~highest,  highest, update,  constant, symmetric,
+                                         range_min,          range_max, eps,     enabled, gain};
     if (!writes_out) return plan::make_job(observe);
-    return plan::make_job(plan::ObserveFakeQuantArguments{observe, fake_quant_enabled, writes_mask, format});
+    const plan::ObserveFakeQuantArguments fused{observe, fake_quant_enabled, writes_mask, format, unfold};
+    return writes_codes ? plan::make_job(plan::ObserveWithCodesArguments{fused}) : plan::make_job(fused);
   });
 }
 

@@ -7,8 +7,7 @@
 #include <vector>
 
 #include "buffer.h"
-#include "core/job.h"
-#include "plan/view.h"
+#include "plan/arguments.h"
 
 class Case {
  public:
@@ -18,10 +17,10 @@ class Case {
   qk::Job job;
   // The same, planned as for a GPU, whose parameters the host cannot read.
   qk::Job device_job;
-  bool writes_out = true, writes_mask = false;
+  bool writes_out = true, writes_mask = false, writes_codes = false;
   int64_t sum_counts[2] = {};
-  // An observer's min, max, scale and zero point before the job. Each run needs a copy.
-  const void* state[4] = {};
+  // An observer's min, max, scale and zero point before the job. Each run needs a copy. Then any gain.
+  const void* state[5] = {};
   std::string description;
 
  private:
@@ -42,6 +41,7 @@ class Case {
   const qk::View& input(qk::DType dtype, Values values = Values::kData);
   const qk::View& parameter(qk::DType dtype, Values values, const Ints& sizes);
   const qk::View* flag();
+  qk::plan::ActivationArguments activation();
 
   template <class Plan>
   void plan_twice(Plan plan);

@@ -51,13 +51,15 @@ struct Output {
 };
 
 struct Results {
-  Output out, mask, scale_sums, zero_point_sums, min, max, scale, zero_point;
+  Output out, mask, codes, has_code, scale_sums, zero_point_sums, min, max, scale, zero_point;
 
   Results(const Case& c, uint64_t seed)
       : out("out", c.job.streams.out_dtype,
             c.writes_out * c.job.size * (c.job.streams.half_block == qk::HalfBlock::kNo ? 1 : 2), 0x55,
             seed % 7 == 0 ? size_of(c.job.streams.out_dtype) : 0),
         mask("mask", DType::kUInt32, c.writes_mask ? qk::ceil_div(c.job.size, qk::kMaskBits) : 0, 0x55),
+        codes("codes", DType::kUInt8, c.writes_codes * c.job.size, 0x55),
+        has_code("has_code", DType::kUInt32, c.writes_codes * qk::ceil_div(c.job.size, qk::kMaskBits), 0x55),
         scale_sums("scale sums", DType::kFloat64, c.sum_counts[0], 0),
         zero_point_sums("zero point sums", DType::kFloat64, c.sum_counts[1], 0),
         min("min", DType::kFloat32, c, 0),
@@ -66,7 +68,8 @@ struct Results {
         zero_point("zero point", DType::kInt32, c, 3) {}
 
   auto all() const {
-    return std::array{&out, &mask, &scale_sums, &zero_point_sums, &min, &max, &scale, &zero_point};
+    return std::array{&out, &mask, &codes, &has_code,  &scale_sums, &zero_point_sums,
+                      &min, &max,  &scale, &zero_point};
   }
 };
 
@@ -74,10 +77,12 @@ void run(const Case& c, std::string_view backend, const Results& results) {
   qk::Job job = backend == "cuda" ? c.device_job : c.job;
   job.streams.out = results.out.data<char>();
   if (c.writes_mask) job.streams.mask = results.mask.data<uint32_t>();
+  job.streams.codes = results.codes.data<uint8_t>();
+  job.streams.has_code = results.has_code.data<uint32_t>();
   job.sums[0] = results.scale_sums.data<double>();
   job.sums[1] = results.zero_point_sums.data<double>();
   job.observation.state = {results.min.data<float>(), results.max.data<float>(), results.scale.data<float>(),
-                           results.zero_point.data<int32_t>()};
+                           results.zero_point.data<int32_t>(), static_cast<const float*>(c.state[4])};
 #ifdef QK_CUDA_ON_HOST
   if (backend == "cuda") {
     const Buffer workspace(qk::cuda::workspace_bytes(job));

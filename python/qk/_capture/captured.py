@@ -91,6 +91,10 @@ class GraphCopy:
             self.twins[node]: found for node, found in modes.switches.items() if node in self.twins
         }
 
+    def depends_on_mode(self, node: fx.Node) -> bool:
+        """Whether one of its arguments does."""
+        return node in self._switches
+
     def settle_modes(self) -> None:
         """Has arguments that depend on the mode follow it. Until then, twins have the same operands."""
         if self.deployed:

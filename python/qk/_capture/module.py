@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any, NamedTuple, TypeVar
@@ -81,6 +82,7 @@ class GraphModel(Scope):
         super().__init__()
         self._qk_convention = convention
         self._qk_program = Program(graph)
+        self._qk_context: Callable[[], AbstractContextManager[None]] = nullcontext  # around each run
         self.register_buffer(ANCHOR, torch.empty(0), persistent=False)
         self._bind_forward()
 
@@ -95,7 +97,8 @@ class GraphModel(Scope):
 
     def _run(self, arguments: dict[str, Any]) -> Any:
         convention, program = self._choose_program()
-        return convention.unflatten(program.run(self, *convention.flatten(arguments)))
+        with self._qk_context():
+            return convention.unflatten(program.run(self, *convention.flatten(arguments)))
 
     def _choose_program(self) -> tuple[Convention, Program]:
         return self._qk_convention, self._qk_program

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from qk import _torch
 from qk._dropin.constructor import WithArgs
 from qk._dropin.observers import (
     MovingAverageMinMaxObserver,
@@ -122,7 +123,8 @@ class FakeQuantize(ABC, WithArgs, FakeQuantModule):
 
     def forward(self, x: Tensor) -> Tensor:
         # The commonest call needs no sizing, and takes a short cut: a small tensor's time is mostly Python.
-        if self._stages.fused and not self.is_per_channel and isinstance(x, Tensor) and is_plain_call():
+        simple = self._stages.fused and not self.is_per_channel and isinstance(x, Tensor)
+        if simple and is_plain_call() and not _torch.saved_tensor_hooks():
             observer: Any = self._modules["activation_post_process"]
             if (step := step_of(observer, eager=True)).format.axis is None and x.dtype in FLOATS:
                 keep_ranges_local()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -54,6 +55,14 @@ class Call:
     def gate(self) -> Tensor | None:
         """fake_quant's switch."""
         return self.arguments.get("fake_quant_enabled", self.arguments.get("enabled"))
+
+    @property
+    def clamp(self) -> tuple[float, ...]:
+        """The two bounds that x is first clamped to, or nothing."""
+        low, high = self.arguments.get("clamp_min"), self.arguments.get("clamp_max")
+        if low is None and high is None:
+            return ()
+        return -math.inf if low is None else float(low), math.inf if high is None else float(high)
 
 
 def _as_tensor(value: Tensor | float | None) -> Tensor | None:

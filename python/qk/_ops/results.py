@@ -61,6 +61,11 @@ def rounded_and_mask(a: Arguments) -> tuple[Tensor, Tensor]:
     return like(x), empty_mask(x) if a.get("with_mask", True) else x.new_empty(0, dtype=torch.int32)
 
 
+def rounded_with_codes(a: Arguments) -> tuple[Tensor, ...]:
+    x = a["x"]
+    return *rounded_and_mask(a), x.new_empty(x.numel(), dtype=torch.uint8), empty_mask(x)
+
+
 def gradient(a: Arguments) -> Tensor:
     grad: Tensor = a["grad"]
     return grad.new_empty_strided(grad.shape, a["strides"])

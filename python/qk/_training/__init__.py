@@ -1,6 +1,7 @@
 """One observed step on a module's state, which the drop-in modules and the Quantizer's share."""
 
 from qk._training.module import FakeQuantModule
+from qk._training.saving import save_codes
 from qk._training.stages import FixedRule, Rule, Stages
 from qk._training.state import unobserved_range
 from qk._training.step import State, Step, fake_quant, observe, qparams_of
@@ -16,6 +17,7 @@ __all__ = [
     "fake_quant",
     "observe",
     "qparams_of",
+    "save_codes",
     "sync_ranges",
     "unobserved_range",
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +12,11 @@ from torch.fx import Proxy
 
 from qk import _qdq, _torch
 from qk._buffers import ExactBuffers
-from qk._training import recompute
+from qk._training import fold, recompute
+from qk._training.codes import saving_step
 from qk._training.ddp import keep_ranges_local
+from qk._training.flags import set_flag
+from qk._training.saving import current_saver, is_ordinary
 from qk._training.stages import Stages
 from qk._training.state import (
     FLAGS,
@@ -42,6 +46,11 @@ def _may_fuse() -> bool:
     if torch.compiler.is_dynamo_compiling():
         return not _torch.compiler_may_repeat()
     return not _torch.is_transformed()
+
+
+def _is_exact_in_16_bits(bound: float) -> bool:
+    fraction, exponent = math.frexp(bound)
+    return fraction * 256 % 1 == 0 and abs(exponent) < 14
 
 
 class FakeQuantModule(ExactBuffers):
@@ -76,7 +85,7 @@ class FakeQuantModule(ExactBuffers):
         self.enable_observer(False)
 
     def enable_fake_quant(self, enabled: bool = True) -> None:
-        self.fake_quant_enabled.fill_(bool(enabled))
+        set_flag(self.fake_quant_enabled, bool(enabled))
         self._track_flags()
 
     def disable_fake_quant(self) -> None:
@@ -89,10 +98,17 @@ class FakeQuantModule(ExactBuffers):
 
     # The ways in which a call runs.
 
-    def _run(self, x: Tensor, relu: bool = False, observing: bool = True) -> Tensor:
-        """One call, which may add a ReLU in front, or keep the observer out of it."""
+    def _run(
+        self, x: Tensor, relu: bool = False, observing: bool = True, clamp: tuple[float, float] | None = None
+    ) -> Tensor:
+        """One call, which may add a hardtanh and a ReLU in front, or keep the observer out of it."""
         expect_floats(self, x)
         step = self._step_for(x)
+        if clamp is not None:
+            step = step._replace(clamp_min=clamp[0], clamp_max=clamp[1])
+            # The kernel clamps in float32, where torch would round the bounds to x's dtype.
+            if relu or (x.dtype.itemsize == 2 and not all(map(_is_exact_in_16_bits, clamp))):
+                x, step = step.activate(x), step.without_activation()
         if relu:
             step = step._replace(relu=True)
         plain = is_plain_call()
@@ -102,11 +118,15 @@ class FakeQuantModule(ExactBuffers):
             self._expect_sized()
 
         if (state := self._state_for(x, step)) is None:
-            return x.relu() if step.relu else x
+            return step.activate(x)
         if not observing and state.enabled is not None:
             state = state._replace(enabled=torch.zeros_like(state.enabled))
+        saver = current_saver() if plain else None
+        saver = saver if saver and is_ordinary(x) and x.numel() else None
         if self._stages.fused and plain:
             keep_ranges_local()
+            if saver:
+                return saving_step(saver, x, step, state, self.fake_quant_enabled, self._stages.rule.dynamic)
             return observe_and_fake_quant(x, step, state, self._buffers["fake_quant_enabled"])
         if self._stages.fused and not exported and _may_fuse():
             return recompute.fused_step(x, step, state, self.fake_quant_enabled)
@@ -119,14 +139,33 @@ class FakeQuantModule(ExactBuffers):
         elif state.enabled is not None:
             state = state._replace(enabled=recompute.unless_repeated(state.enabled, self.fake_quant_enabled))
         scale, zero_point = self._stages.observe(self, x.detach(), step, state)
-        in_use = recompute.remembered(scale, zero_point, self.fake_quant_enabled)
         rounder = self._stages.rounder
+        if saver and rounder is None and scale.shape == zero_point.shape == (step.format.groups(x) or (1,)):
+            return saving_step(saver, x, step, State.fixed(scale, zero_point), self.fake_quant_enabled, False)
+        in_use = recompute.remembered(scale, zero_point, self.fake_quant_enabled)
         return fake_quant(x, step, *in_use) if rounder is None else rounder(self, x, step, *in_use)
+
+    def _run_folded(self, weight: Tensor, gain: Tensor, unfold: bool) -> Tensor:
+        """A call on `weight * gain`, as fold.py describes. The gain broadcasts against the weight."""
+        step, plain = self._step_for(weight), is_plain_call()
+        repeatable = not plain and unfold and not exporting() and _may_fuse()
+        if not ((plain or repeatable) and self._is_bare() and fold.fits_kernel(weight, gain, step)):
+            return fold.in_torch(self, weight, gain, unfold)
+        state: Any = self._state_for(weight, step)
+        if repeatable:
+            return recompute.fused_step(
+                weight, step, state, self.fake_quant_enabled, (fold.by_channel(gain), True)
+            )
+        keep_ranges_local()
+        return fold.in_kernel(weight, gain, unfold, step, state, self.fake_quant_enabled)
+
+    def _is_bare(self) -> bool:
+        """Whether calling it would do no more than run the fused kernel."""
+        return self._stages.fused and not (self._forward_pre_hooks or self._forward_hooks)
 
     def _export_to_onnx(self, x: Tensor, step: Step) -> Tensor:
         name = self._label()
-        if step.relu:
-            x = x.relu()
+        x = step.activate(x)
         if not is_on(self._real_flags, "fake_quant_enabled"):
             return x
         if self._stages.rule.dynamic:

@@ -22,7 +22,7 @@ from qk._ops.autograd import Masked, marks_state_changed
 from qk._ops.cuda_graphs import is_being_captured
 from qk._ops.table import OPS
 from qk._training.ddp import keep_ranges_local
-from qk._training.step import State, Step, fused_options
+from qk._training.step import Fold, State, Step, fused_options
 from qk._training.tracing import exporting
 
 _InUse = tuple[Tensor, Tensor, Tensor]  # a call's scale, zero point and flag
@@ -131,10 +131,10 @@ class _FusedStep(Masked):
         return None if grad is None else Masked.backward(ctx, grad)[0], None
 
 
-def fused_step(x: Tensor, step: Step, state: State, enabled: Tensor) -> Tensor:
+def fused_step(x: Tensor, step: Step, state: State, enabled: Tensor, fold: Fold = ()) -> Tensor:
     """`observe_and_fake_quant`, for a call that may be repeated."""
     with_mask = x.requires_grad and torch.is_grad_enabled()
-    y: Tensor = _step(x, *state, enabled, with_mask, *fused_options(step))[0]
+    y: Tensor = _step(x, *state, enabled, with_mask, *fused_options(step), *fold)[0]
     return y
 
 

@@ -83,7 +83,7 @@ class Stages(NamedTuple):
         if x.numel() and (state.enabled is None or is_traced() or state.enabled):
             saved = Snapshot(module) if is_traced() and state.enabled is not None else None
             with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
-                x = x.relu() if step.relu else x
+                x = step.activate(x)
                 self.rule.update(module, x, *self.range_finder(module, x, step), step, state)
                 if saved is not None and state.enabled is not None:
                     saved.restore(state.enabled.view(()) == 0)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache, lru_cache
-from itertools import dropwhile
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +18,10 @@ from qk._ops.table import OPS
 
 _observe = OPS["observe"].overload
 _gated_fake_quant = OPS["gated_fake_quant"].overload
-_FUSED_OPTIONS = tuple(dropwhile(lambda name: name != "format", OPS["_observe_fake_quant"].defaults))
+_FUSED_ARGUMENTS = [*OPS["_observe_fake_quant"].defaults]
+_FUSED_OPTIONS = _FUSED_ARGUMENTS[_FUSED_ARGUMENTS.index("format") : _FUSED_ARGUMENTS.index("gain")]
+
+Fold = tuple[()] | tuple[Tensor, bool]  # the fused op's `gain` and `unfold`, or nothing
 
 
 class Step(NamedTuple):
@@ -31,6 +33,22 @@ class Step(NamedTuple):
     range_min: float | None = None
     range_max: float | None = None
     relu: bool = False
+    clamp_min: float | None = None
+    clamp_max: float | None = None
+
+    @property
+    def activation(self) -> dict[str, Any]:
+        """The ops' arguments that say what x goes through first."""
+        return {"relu": self.relu, "clamp_min": self.clamp_min, "clamp_max": self.clamp_max}
+
+    def activate(self, x: Tensor) -> Tensor:
+        """The same, in torch."""
+        if self.clamp_min is not None and self.clamp_max is not None:
+            return torch.nn.functional.hardtanh(x, self.clamp_min, self.clamp_max)
+        return x.relu() if self.relu else x
+
+    def without_activation(self) -> Step:
+        return self._replace(relu=False, clamp_min=None, clamp_max=None)
 
     def grouped(self, axis: int | None, block_size: tuple[int, ...] | None = None) -> Step:
         return self._replace(format=self.format._replace(axis=axis, block_size=block_size))
@@ -55,6 +73,13 @@ class State(NamedTuple):
         return cls(min_val, max_val, torch.ones_like(min_val), zero_point, eps, enabled)
 
     @classmethod
+    def fixed(cls, scale: Tensor, zero_point: Tensor) -> State:
+        """With the observer off, so that no range is needed."""
+        return cls(
+            torch.empty_like(scale), torch.empty_like(scale), scale, zero_point, None, zero_point.new_zeros(1)
+        )
+
+    @classmethod
     def unobserved(cls, shape: tuple[int, ...], device: torch.device, eps: Tensor | None = None) -> State:
         min_val = torch.full(shape, torch.inf, dtype=torch.float32, device=device)
         return cls.around(min_val, -min_val, eps)
@@ -75,14 +100,14 @@ def observe(x: Tensor, step: Step, state: State) -> None:
         range_min=step.range_min,
         range_max=step.range_max,
         enabled=state.enabled,
-        relu=step.relu,
+        **step.activation,
     )
 
 
 def observe_range(low: Tensor, high: Tensor, step: Step, state: State) -> None:
     """Updates the state as a tensor with these extremes would."""
     flat = State(*(tensor.view(-1) for tensor in state[:4]))._replace(eps=state.eps, enabled=state.enabled)
-    observe(torch.stack([low.flatten(), high.flatten()]), step.grouped(axis=1)._replace(relu=False), flat)
+    observe(torch.stack([low.flatten(), high.flatten()]), step.grouped(axis=1).without_activation(), flat)
 
 
 def qparams_of(
@@ -96,7 +121,7 @@ def qparams_of(
 
 def fake_quant(x: Tensor, step: Step, scale: Tensor, zero_point: Tensor, enabled: Tensor | None) -> Tensor:
     y: Tensor = _gated_fake_quant(
-        x, scale, zero_point, **step.format.options, enabled=enabled, relu=step.relu
+        x, scale, zero_point, **step.format.options, enabled=enabled, **step.activation
     )
     return y
 
@@ -133,19 +158,30 @@ def _direct() -> _Direct:
 
 
 def fused_options(step: Step) -> tuple[Any, ...]:
-    """The fused op's arguments from `format` on."""
+    """The fused op's arguments from `format` to `clamp_max`."""
     named = {**step.format.options, **step._asdict(), "format": step.format.name}
     return tuple(named[name] for name in _FUSED_OPTIONS)
 
 
-_cached_options = lru_cache(maxsize=1024)(fused_options)
+cached_options = lru_cache(maxsize=1024)(fused_options)
 
 
-def observe_and_fake_quant(x: Tensor, step: Step, state: tuple[Any, ...], enabled: Any) -> Tensor:
+def observe_and_fake_quant(
+    x: Tensor, step: Step, state: tuple[Any, ...], enabled: Any, fold: Fold = ()
+) -> Tensor:
     """`observe` and then `fake_quant`, in one kernel, for an eager call. `state` has a State's fields."""
     with_mask = x.requires_grad and torch.is_grad_enabled()
-    arguments = (*state, enabled, with_mask, *_cached_options(step))
+    arguments = (*state, enabled, with_mask, *cached_options(step), *fold)
     fused, _, apply, increment_version = _direct()
     y: Tensor = apply(x, arguments) if with_mask else fused(x, *arguments)[0]
     increment_version(state[:4])
     return y
+
+
+def run_fused(
+    x: Tensor, step: Step, state: State, enabled: Tensor, with_mask: bool, fold: Fold
+) -> tuple[Tensor, Tensor]:
+    """The same kernel's result and mask, with no gradient."""
+    y, mask = _direct().step(x, *state, enabled, with_mask, *cached_options(step), *fold)
+    _torch.increment_version(state[:4])
+    return y, mask

@@ -77,7 +77,7 @@ class Placement:
     """What a mode hands to the Quantizer: a model with quantizers in it, and where they are."""
 
     def __init__(self, model: nn.Module, config: QuantizerConfig) -> None:
-        self.model, self.quantize_bias = model, config.quantize_bias
+        self.model, self.quantize_bias, self.save_codes = model, config.quantize_bias, config.save_codes
         self.configs = ModuleConfigs(config, model)
         self.names = Names()
         self.sites: list[Site] = []  # in the order in which they run

@@ -136,11 +136,41 @@ def fake_quant(x: Tensor, each: Granularity, a: Any) -> FakeQuantized:
     return FakeQuantized(y, inside, torch.where(inside, steps - t, steps), torch.where(inside, 0, -s))
 
 
+def _activate(x: Tensor, a: Any) -> tuple[Tensor, Tensor]:
+    """In the working precision, and with where its gradient passes."""
+    x = x.to(_working_dtype(x.dtype))
+    if a.bounds:
+        low, high = (x.new_tensor(bound) for bound in a.bounds)
+        return x.clamp(low, high) + 0.0, (x > low) & (x < high)
+    if a.relu:
+        return torch.where(x <= 0, 0, x), x > 0
+    return x, torch.ones_like(x, dtype=torch.bool)
+
+
 def gated_fake_quant(x: Tensor, each: Granularity, a: Any) -> FakeQuantized:
-    passes = x > 0 if a.relu else torch.ones_like(x, dtype=torch.bool)
-    x = torch.where(x <= 0, 0, x) if a.relu else x
-    fake, on = fake_quant(x, each, a), each.is_on(a.gate)
-    return FakeQuantized(torch.where(on, fake.y, x), passes & (fake.inside | ~on), fake.dy_ds, fake.dy_dz)
+    activated, passes = _activate(x, a)
+    fake, on = fake_quant(activated, each, a), each.is_on(a.gate)
+    y = torch.where(on, fake.y, activated).to(x.dtype)
+    return FakeQuantized(y, passes & (fake.inside | ~on), fake.dy_ds, fake.dy_dz)
+
+
+def folded_fake_quant(w: Tensor, each: Granularity, a: Any) -> tuple[Tensor, Tensor]:
+    """The result, and where w's gradient passes."""
+    gain = each(a.gain, w.dtype).expand(w.shape).contiguous()
+    fake = gated_fake_quant(w * gain, each, a)
+    if not a.unfold:
+        return fake.y, fake.inside
+    return torch.where(gain == 0, w, fake.y / gain), fake.inside | (gain == 0)
+
+
+def encode(x: Tensor, each: Granularity, a: Any) -> tuple[Tensor, Tensor]:
+    """The codes of gated_fake_quant's result, counted from the lowest, and which elements have one."""
+    has_code = ~x.isnan() & each.is_on(a.gate)
+    return torch.where(has_code, quant(_activate(x, a)[0], each, a) - a.quant_min, 0), has_code
+
+
+def decode(codes: Tensor, has_code: Tensor, each: Granularity, a: Any, dtype: torch.dtype) -> Tensor:
+    return dequant(codes.long() + a.quant_min, each, a, dtype).masked_fill(~has_code, torch.nan)
 
 
 def quantize_multiplier(ratio: Tensor) -> tuple[Tensor, Tensor]:

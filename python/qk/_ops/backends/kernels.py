@@ -24,6 +24,8 @@ class Outputs:
 
     result: Tensor | None
     mask: Tensor | None = None  # set where the result was in range; spare bits are 0
+    codes: Tensor | None = None  # of fake_quant's result, flat
+    has_code: Tensor | None = None  # a mask that comes with them
     sums: Sequence[Tensor] = ()  # LSQ's, zeroed, each with its parameter's strides
     keep_other_half: bool = False  # of cast_deq's blocks; otherwise it is zeroed
 
@@ -81,7 +83,8 @@ def _allocating(run: Run, op: Op, *args: Any, **kwargs: Any) -> Any:
         }
         _launch(run, plan(op, {**call.arguments, **dense}), Outputs(results[0], sums=sums))
     elif isinstance(results, tuple):
-        _launch(run, call, Outputs(results[0], results[1] if results[1].numel() else None))
+        result, mask, *codes = results
+        _launch(run, call, Outputs(result, mask if mask.numel() else None, *codes))
     else:
         _launch(run, call, Outputs(results))
     return results

@@ -59,10 +59,16 @@ def observe(each: Granularity, a: Any) -> None:
     """Moves the state on."""
     min_val, max_val, update = a.min_val, a.max_val, a.update
     low, high = batch_range(each, min_val)
+    if a.gain is not None:
+        ends = torch.stack([low, high]) * a.gain.view_as(low) + 0.0
+        low = ends.masked_fill(~ends.isfinite(), math.inf).amin(0)
+        high = ends.masked_fill(~ends.isfinite(), -math.inf).amax(0)
     empty = low > high
     low, high = low.masked_fill(empty, 0), high.masked_fill(empty, 0)
     if a.relu:
         low, high = low.clamp(min=0), high.clamp(min=0)
+    if a.bounds:
+        low, high = low.clamp(*a.bounds) + 0.0, high.clamp(*a.bounds) + 0.0
     if update == "blend" or a.range_min is not None or a.range_max is not None:
         low, high = low.clamp(max=0), high.clamp(min=0)
     low = low if a.range_min is None else torch.full_like(low, a.range_min) + 0.0

@@ -31,7 +31,7 @@ def _unpack(mask: Tensor, like: Tensor) -> Tensor:
 def _arguments(call: Call) -> Any:
     """As attributes, with each name in its main spelling and each default filled in."""
     resolved = ("quant_min", "quant_max", "rounding", "arithmetic", "update")
-    given = {"relu": False, **call.arguments, "gate": call.gate}
+    given = {"relu": False, "gain": None, **call.arguments, "gate": call.gate, "bounds": call.clamp}
     return SimpleNamespace(**given | {name: getattr(call.job, name) for name in resolved})
 
 
@@ -77,9 +77,13 @@ def run(call: Call, outputs: Outputs) -> None:
             y = definitions.quant(x, each, a)
         case "dequant":
             y = definitions.dequant(x, each, a, a.dtype or torch.float32)
+        case "observe" if a.gain is not None:
+            y, inside = definitions.folded_fake_quant(x, each, a)
         case "fake_quant" | "observe" if outputs.result is not None:
             fake = definitions.gated_fake_quant(x, each, a)
             y, inside = fake.y, fake.inside
+        case "decode":
+            y = definitions.decode(x, _unpack(a.has_code, x), each, a, a.dtype or torch.float32)
         case "lsq":
             y = _lsq(call, each, a, outputs)
         case "straight_through":
@@ -94,3 +98,7 @@ def run(call: Call, outputs: Outputs) -> None:
         outputs.result.copy_(y)  # integers keep their low bits
     if outputs.mask is not None:
         outputs.mask.copy_(_pack(inside, x))
+    if outputs.codes is not None and outputs.has_code is not None:
+        codes, has_code = definitions.encode(x, each, a)
+        outputs.codes.as_strided(x.shape, x.stride()).copy_(codes)
+        outputs.has_code.copy_(_pack(has_code, x))

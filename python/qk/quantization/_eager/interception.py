@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from qk import _torch
+from qk._training import save_codes
 
 
 class ForwardState:
@@ -52,8 +54,8 @@ class InterceptedForward:
     Hooks would not do: they miss a direct call of `forward`, and Ctrl-C skips the one that cleans up.
     """
 
-    def __init__(self, module: nn.Module, handler: Handler) -> None:
-        self.module, self.handler = module, handler
+    def __init__(self, module: nn.Module, handler: Handler, saves_codes: bool = False) -> None:
+        self.module, self.handler, self.saves_codes = module, handler, saves_codes
         self.replaced = vars(module).get("forward")
         module.forward = self
 
@@ -86,6 +88,7 @@ class InterceptedForward:
             return self._forward(args, kwargs)
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.replaced is None:
-            return type(self.module).forward(self.module, *args, **kwargs)
-        return self.replaced(*args, **kwargs)
+        with save_codes() if self.saves_codes else nullcontext():
+            if self.replaced is None:
+                return type(self.module).forward(self.module, *args, **kwargs)
+            return self.replaced(*args, **kwargs)

@@ -56,7 +56,7 @@ class EagerPlacement(Placement):
         for site in self.sites:
             _attach(site, modules[site.owners[0]])
         for name, quantizers in self.quantizers.items():
-            InterceptedForward(modules[name], quantizers.handle)
+            InterceptedForward(modules[name], quantizers.handle, self.save_codes)
 
     def _explain_float(self, planner: EagerPlanner, tracer: Tracer) -> None:
         reasons, owners = self.left_float, {owner for site in self.sites for owner in site.owners}

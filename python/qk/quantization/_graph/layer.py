@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qk._training.fold import folded
 from qk.quantization._bias import rounded_bias
 from qk.quantization.spec import FakeQuantizeImplBase
 
@@ -50,10 +51,18 @@ class Layer(nn.Module):
         input_quantizer: FakeQuantizeImplBase | None = None,
     ) -> Tensor:
         """Given the quantizer that `x` has been through, it rounds the bias as the integer model will."""
-        if norm is not None and norm.training and not self.frozen:
-            return norm(self.compute(x, self._quantize_as_folded(weight, quantizer, norm), bias))
-        weight, bias = self.fold(weight, bias, norm)
-        weight = quantizer(weight)
+        if norm is None:
+            weight = quantizer(weight)
+        elif norm.training and not self.frozen:
+            with torch.no_grad():  # gamma's gradient comes from the batch norm
+                gain = quantizer._as_in_first_pass(
+                    _gain(norm)
+                )  # the statistics move before any recomputation
+            weight = quantizer._run_folded(weight, self._along_outputs(gain, weight), unfold=True)
+            return norm(self.compute(x, weight, bias))
+        else:
+            gain, bias = self._gain_and_shift(weight, bias, norm)
+            weight = quantizer._run_folded(weight, gain, unfold=False)
         if input_quantizer is not None and bias is not None:
             bias = rounded_bias(bias, input_quantizer, quantizer)
         return self.compute(x, weight, bias)
@@ -69,27 +78,17 @@ class Layer(nn.Module):
         """The weight and bias of the one layer that equals this one and `norm` in eval mode."""
         if norm is None:
             return weight, bias
+        gain, shift = self._gain_and_shift(weight, bias, norm)
+        return folded(weight, gain), shift
+
+    def _gain_and_shift(
+        self, weight: Tensor, bias: Tensor | None, norm: FunctionalNorm
+    ) -> tuple[Tensor, Tensor]:
         gain = _gain(norm)
         shift = gain * (-norm.running_mean if bias is None else bias - norm.running_mean)
         if norm.bias is not None:
             shift = shift + norm.bias
-        return (weight * self._along_outputs(gain, weight)).to(weight.dtype), shift.to(weight.dtype)
-
-    def _quantize_as_folded(
-        self, weight: Tensor, quantizer: FakeQuantizeImplBase, norm: FunctionalNorm
-    ) -> Tensor:
-        """The weight with the rounding error of its folded form, for a batch norm that still runs after it.
-
-        Unfolding the weight, not the layer's output, costs no pass over the activations and saves none of
-        them. The gain only chooses the grid, so it is detached: gamma's gradient comes from the batch norm.
-        A channel without gain keeps its float weight, since with a zero one gamma would get no gradient.
-        """
-        with torch.no_grad():
-            gain = quantizer._as_in_first_pass(_gain(norm))  # the statistics move before any recomputation
-            gain = self._along_outputs(gain, weight).to(weight.dtype)
-            silent = gain == 0
-            divisor = gain + silent
-        return torch.where(silent, weight, quantizer(weight * gain) / divisor)
+        return self._along_outputs(gain, weight), shift.to(weight.dtype)
 
     def _along_outputs(self, values: Tensor, weight: Tensor) -> Tensor:
         """One value for each output channel, shaped to multiply the weight."""
@@ -97,7 +96,8 @@ class Layer(nn.Module):
         if self.kind != "conv_transpose":
             return values.reshape(-1, 1, *kernel)
         # This weight is (inputs, outputs of one group, ...), with the groups along its first dimension.
-        groups = self.options["groups"]
+        if (groups := self.options["groups"]) == 1:
+            return values.reshape(1, -1, *kernel)
         by_group = values.reshape(groups, 1, -1).expand(-1, weight.shape[0] // groups, -1)
         return by_group.reshape(weight.shape[0], -1, *kernel)
 

@@ -13,6 +13,7 @@ from qk._capture import CapturedModel, aten
 from qk._capture.module import attach
 from qk._capture.tree import is_torch_leaf
 from qk._paths import Names, joined
+from qk._training import save_codes
 from qk.quantization._graph.annotation import Request, annotation
 from qk.quantization._graph.layer import Layer
 from qk.quantization._graph.matching import annotate
@@ -37,6 +38,8 @@ def place(
     explain_float(placement, captured.modes, planner.layers, planner.label)
 
     placement.model = prepared = captured.build(partial(rewrite, planner.quantizers, planner.layers))
+    if config.save_codes:
+        prepared._qk_context = save_codes
     for module, path in planner.paths.items():
         attach(prepared, path, module.to(captured.device).train(model.training))
     used = {node.target for node in prepared.training_graph().nodes}

@@ -35,10 +35,16 @@ def rewrite(
         return point.readers is None and point.value in copy.twins
 
     observing = defaultdict(list)
-    points = [(path, point) for planned, path in quantizers.items() for point in planned.points]
+    points = [(planned, path, point) for planned, path in quantizers.items() for point in planned.points]
     # Those for single readers come first, and so end up after any that is for all.
-    for path, point in sorted(points, key=lambda pair: is_for_all(pair[1])):
-        for call in (_quantize_for_all if is_for_all(point) else _quantize_for_readers)(copy, path, point):
+    for planned, path, point in sorted(points, key=lambda each: is_for_all(each[2])):
+        # A plug-in's forward need not take a clamp, and an integer op absorbs it in its own way.
+        clamps = planned.request.spec.fake_quantize_cls is FakeQuantizeImplBase and not copy.deployed
+        for call in (
+            _quantize_for_all(copy, path, point, clamps)
+            if is_for_all(point)
+            else _quantize_for_readers(copy, path, point)
+        ):
             if point.observes:
                 observing[path].append(call)
             else:
@@ -52,11 +58,21 @@ def rewrite(
             _call_layer(copy, copy.twins[node], layer)
 
 
-def _quantize_for_all(copy: GraphCopy, path: str, point: InsertionPoint) -> Iterator[fx.Node]:
+def _activation(node: fx.Node, clamps: bool) -> dict[str, Any]:
+    """The arguments with which a quantizer does this node's work, if it can."""
+    name = "" if aten.is_in_place(node) else aten.name_of(node)
+    if clamps and name in ("relu6", "hardtanh"):
+        bounds = (0, 6) if name == "relu6" else [*aten.arguments_of(node).values()][1:]
+        if all(isinstance(bound, int | float) and abs(bound) < 1e38 for bound in bounds):
+            return {"clamp": tuple(map(float, bounds))}
+    return {"relu": True} if name == "relu" else {}
+
+
+def _quantize_for_all(copy: GraphCopy, path: str, point: InsertionPoint, clamps: bool) -> Iterator[fx.Node]:
     graph, value = copy.graph, copy.twins[point.value]
-    if aten.name_of(value) == "relu" and not aten.is_in_place(value):
+    if activation := _activation(value, clamps and not copy.depends_on_mode(value)):
         with graph.inserting_before(value):
-            call = _call(graph, path, aten.operands_of(value)[0], relu=True)
+            call = _call(graph, path, aten.operands_of(value)[0], **activation)
         call.meta.update(module=value.meta["module"], contexts=value.meta["contexts"])
         aten.replace(value, call)
     else:
@@ -101,18 +117,25 @@ def _observe_together(graph: fx.Graph, path: str, calls: list[fx.Node]) -> None:
     for call in calls:
         call.update_kwarg("observe", False)
         with graph.inserting_before(call):
-            arguments = graph.get_attr(path), call.args[0], "relu" in call.kwargs
+            arguments = (
+                graph.get_attr(path),
+                call.args[0],
+                "relu" in call.kwargs,
+                call.kwargs.get("clamp", ()),
+            )
             parts.append(graph.call_function(sample, arguments))
     with graph.inserting_before(graph.output_node()):
         graph.call_module(path, (graph.call_function(torch.cat, (parts,)),))
 
 
-def sample(quantizer: FakeQuantizeImplBase, x: Tensor, relu: bool) -> Tensor:
+def sample(quantizer: FakeQuantizeImplBase, x: Tensor, relu: bool, clamp: tuple[float, ...]) -> Tensor:
     """As few values as tell the quantizer's observer all that `x` would."""
+    step, x = Step(quantizer._step.format, relu=relu), x.detach()
+    x = torch.nn.functional.hardtanh(x, *clamp) if clamp else x
     if quantizer._reads_whole_tensor:
-        return (x.relu() if relu else x).detach().flatten()
+        return step.activate(x).flatten()
     state = State.unobserved((1,), x.device)._replace(enabled=quantizer.observer_enabled)
-    observe(x, Step(quantizer._step.format, relu=relu), state)
+    observe(x, step, state)
     return torch.cat([state.min_val, state.max_val])
 
 

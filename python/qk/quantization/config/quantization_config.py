@@ -134,6 +134,7 @@ class QuantizerConfig(Settings):
         module_name_configs: By a regular expression for the whole of a module's name. The last match wins.
         execution_mode: "graph" or "eager".
         quantize_bias: Round biases in training as the integer model will.
+        save_codes: Run the model inside `qk.save_codes()`, so that it holds less for the backward pass.
     """
 
     _UNSUPPORTED = dict.fromkeys(["preserved_attributes", "kv_cache_quant_configs"])
@@ -144,6 +145,7 @@ class QuantizerConfig(Settings):
     module_name_configs: dict[str, ModuleQuantizerConfig | None] = Field(default={})
     execution_mode: ExecutionMode = ExecutionMode.GRAPH
     quantize_bias: bool = False
+    save_codes: bool = True
 
     _read_mode = field_validator("execution_mode", mode="before")(lambda mode: ExecutionMode(mode))
 
@@ -214,14 +216,12 @@ class QuantizerConfig(Settings):
         config = self._checked()
         fields = {
             "execution_mode": config.execution_mode.value,
-            "quantize_bias": config.quantize_bias,
+            **config.model_dump(include={"quantize_bias", "save_codes"}, exclude_defaults=True),
             "global_config": config.global_config and config.global_config._to_dict(),
             "module_type_configs": _each_to_dict(config.module_type_configs),
             "module_name_configs": _each_to_dict(config.module_name_configs),
         }
-        return {
-            "quantization_config": {name: value for name, value in fields.items() if value not in ({}, False)}
-        }
+        return {"quantization_config": {name: value for name, value in fields.items() if value != {}}}
 
     def to_yaml(self, yml: str | os.PathLike[str] | IO[str] | None = None) -> str:
         """Returns the text for `from_yaml`, and writes it to the path or open file, if one is given."""

@@ -48,7 +48,7 @@ def find_range(module: Any, x: Tensor, step: Step) -> tuple[Tensor, Tensor]:
 def round_by_plugin(
     module: Any, x: Tensor, step: Step, scale: Tensor, zero_point: Tensor, on: Tensor
 ) -> Tensor:
-    x = x.relu() if step.relu else x
+    x = step.activate(x)
     if not (is_traced() or on):
         return x
     y = module.fake_quantize(x, spread(scale, step.format, x), spread(zero_point, step.format, x))

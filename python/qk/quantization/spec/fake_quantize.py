@@ -81,12 +81,14 @@ class FakeQuantizeImplBase(Registry, FakeQuantModule):
             self.min_val.fill_((quant_min - zero_point) * scale)
             self.max_val.fill_((quant_max - zero_point) * scale)
 
-    def forward(self, x: Tensor, *, relu: bool = False, observe: bool = True) -> Tensor:
-        """For this call alone, `relu` applies a ReLU first, and `observe=False` leaves the state as it is."""
+    def forward(
+        self, x: Tensor, *, relu: bool = False, observe: bool = True, clamp: tuple[float, float] | None = None
+    ) -> Tensor:
+        """For this call alone, a ReLU or a hardtanh may come first, and `observe=False` keeps the state."""
         keeps_latest = not (self.is_weight or self.is_dynamic) and self._step.update == "latest"
         if keeps_latest and isinstance(x, Tensor) and x.numel() == 0:
             observe = False  # the kernel would take an empty tensor's range to be [0, 0]
-        return self._run(x, relu or self.relu, observe)
+        return self._run(x, relu or self.relu, observe, clamp)
 
     def fake_quantize(self, tensor: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
         """Rounds to the grid, with a straight-through gradient. The qparams broadcast against the tensor."""
@@ -132,6 +134,9 @@ class FakeQuantizeImplBase(Registry, FakeQuantModule):
 
     def _label(self) -> str:
         return f"the quantizer {self.name!r}"
+
+    def _is_bare(self) -> bool:
+        return type(self) is FakeQuantizeImplBase and not self.relu and super()._is_bare()
 
     @property
     def _step(self) -> Step:  # type: ignore[override]
