@@ -1,4 +1,4 @@
-"""GB/s against size, for qk, its peers and the floor."""
+"""The two charts: the ops' GB/s against size, and a training step's time and memory."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ _COLOURS = {
     "ATen": "#ff7f0e",
     "torchao": "#8c564b",
 }
+_TRAINERS = {"qk": "#d62728", "torch": "#ff7f0e", "torchao": "#8c564b", "coreai-opt": "#1f77b4"}
 
 Lines = dict[tuple[str, bool], dict[int, float]]  # (contender, whether it reuses its output): size: GB/s
 
@@ -66,7 +67,33 @@ def draw(run: Run, path: Path) -> bool:
         axes.grid(alpha=0.25)
     figure.axes[0].set_ylabel("GB/s, one thread")
     figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=5, frameon=False)
+    _save(figure, run, path)
+    return True
+
+
+def draw_training(run: Run, path: Path) -> bool:
+    """False if the run has no training steps."""
+    rows = {r.name.removeprefix("training, "): r.over_float() for r in run.results if r.memory}
+    if not rows:
+        return False
+    figure = Figure(figsize=(12, 4.4), layout="constrained")
+    titles = "Time", "Memory held for the backward pass", "Peak memory"
+    for column, axes in enumerate(figure.subplots(1, len(titles), sharey=True)):
+        for place, (name, colour) in enumerate(_TRAINERS.items()):
+            bars = {i + place / 5: each[name][column] for i, each in enumerate(rows.values()) if name in each}
+            drawn = axes.barh([*bars], [*bars.values()], 0.19, color=colour, label=name)
+            axes.bar_label(drawn, fmt="%.2f", fontsize=7, padding=2)
+        axes.axvline(1, color="black", linewidth=1, label="float training")
+        axes.set(title=titles[column], xlabel="times float training's")
+        axes.margins(x=0.1)
+    axes.set_yticks([i + 0.3 for i in range(len(rows))], [*rows])
+    axes.invert_yaxis()
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
+    _save(figure, run, path)
+    return True
+
+
+def _save(figure: Figure, run: Run, path: Path) -> None:
     figure.suptitle(textwrap.fill(run.stamp, 180), fontsize=8)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "qk"}):
         figure.savefig(path, metadata={"Date": None})
-    return True

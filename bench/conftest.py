@@ -132,6 +132,8 @@ def race(benchmark: Any, row: Row, backend: str, request: pytest.FixtureRequest)
             targets={**must_win, **contest.targets},
             bytes_moved=contest.bytes_moved,
             note=contest.note,
+            memory={name: [*each] for name, each in contest.memory.items()},
+            memory_target=contest.memory_target,
         )
         benchmark.extra_info.update(vars(result))
         _results.append(result)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
@@ -32,6 +32,9 @@ class Contest:
     step: float = 1.0
     bytes_moved: int | None = None
     note: str = ""
+    # The bytes that each contender holds for the backward pass, and its peak.
+    memory: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    memory_target: float | None = None  # for those that qk holds, over float's
     seconds: float = 1.2  # roughly how long the turns go on
 
     def count_rounds(self, ours: Timer) -> int:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 
-from chart import draw
+from chart import draw, draw_training
 from qk._text import format_table
-from results import HEADINGS, Result, Run, microseconds
+from results import HEADINGS, MEMORY, Result, Run, microseconds
 
 
 def _markdown_table(rows: Sequence[Sequence[str]]) -> str:
@@ -17,7 +17,19 @@ def _markdown_table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
 
 
-def markdown(run: Run, chart: str | None) -> str:
+def _training_table(results: list[Result]) -> str:
+    """Time, memory held for the backward pass, and peak memory."""
+    names = [*dict.fromkeys(name for result in results for name in result.over_float())]
+    rows = [["Row", "Float's MB held, and peak", *names, "Target for qk's memory held"]]
+    for result in results:
+        ratios = {name: " / ".join(f"{x:.2f}" for x in each) for name, each in result.over_float().items()}
+        megabytes = " / ".join(f"{count / 1e6:.0f}" for count in result.memory["float"])
+        target = f"**{result.memory_target}**" if MEMORY in result.misses() else str(result.memory_target)
+        rows.append([result.name, megabytes, *(ratios.get(name, "") for name in names), target])
+    return _markdown_table(rows)
+
+
+def markdown(run: Run, chart: str | None, training_chart: str | None = None) -> str:
     missed = [result for result in run.results if result.misses()]
     parts = [
         "# Benchmark results",
@@ -27,6 +39,17 @@ def markdown(run: Run, chart: str | None) -> str:
     ]
     for section, results in groupby(run.results, lambda result: result.section):
         parts += [f"## {section.rstrip('.')}", _markdown_table([HEADINGS, *map(Result.cells, results)])]
+    if steps := [result for result in run.results if result.memory]:
+        parts += [
+            "## Training steps against float",
+            "A cell has the time, the memory held for the backward pass and the peak memory, over float's.",
+            _training_table(steps),
+            *(
+                [f"![Time and memory of a training step, over float's]({training_chart})"]
+                if training_chart
+                else []
+            ),
+        ]
     return "\n\n".join(parts) + "\n"
 
 
@@ -61,9 +84,11 @@ def main() -> None:
     if old:
         return print(compare(old, run))
     table, chart = arguments.run.with_suffix(".md"), arguments.run.with_suffix(".svg")
-    drawn = draw(run, chart)
-    table.write_text(markdown(run, chart.name if drawn else None), encoding="utf-8")
-    print("Wrote", arguments.run, table, chart if drawn else "(no chart: that needs the rows by size)")
+    training_chart = chart.with_stem(f"{chart.stem}-training")
+    drawn = {path: function(run, path) for path, function in ((chart, draw), (training_chart, draw_training))}
+    names = (path.name if drawn[path] else None for path in drawn)
+    table.write_text(markdown(run, *names), encoding="utf-8")
+    print("Wrote", arguments.run, table, *(path for path in drawn if drawn[path]))
 
 
 if __name__ == "__main__":

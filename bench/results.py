@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from operator import truediv
 from pathlib import Path
 from typing import Any
 
-BEST_PEER = "best peer"
+BEST_PEER, MEMORY = "best peer", "memory"
 HEADINGS = [
     "Row",
     "Back end",
@@ -38,13 +39,27 @@ class Result:
     targets: dict[str, float]
     bytes_moved: int | None
     note: str
+    memory: dict[str, list[int]] = field(default_factory=dict)  # each contender's bytes held, and its peak
+    memory_target: float | None = None
 
     def ratio(self, rival: str) -> float:
         theirs = min(self.peers.values()) if rival == BEST_PEER else {**self.baselines, **self.peers}[rival]
         return self.seconds / theirs
 
+    def over_float(self) -> dict[str, tuple[float, ...]]:
+        """Each contender's time, memory held and peak memory, in a training step."""
+        times = {"qk": self.seconds, **self.baselines, **self.peers}
+        figures = {name: (times[name], *self.memory[name]) for name in times if name in self.memory}
+        return {
+            name: tuple(map(truediv, each, figures["float"]))
+            for name, each in figures.items()
+            if name != "float"
+        }
+
     def misses(self) -> list[str]:
-        return [rival for rival, limit in self.targets.items() if self.ratio(rival) > limit]
+        missed = [rival for rival, limit in self.targets.items() if self.ratio(rival) > limit]
+        too_much = self.memory_target is not None and self.over_float()["qk"][1] > self.memory_target
+        return missed + [MEMORY] * too_much
 
     def cells(self) -> list[str]:
         def listing(times: dict[str, float]) -> str:

@@ -42,22 +42,40 @@ const View& input_of(const Arguments& a) {
 }
 const View& input_of(const plan::StraightThroughArguments& a) { return a.grad; }
 
-// Gives the job the memory that only its op has. Returns how many words of mask the op gives beside its
-// result, if it gives a mask.
-std::optional<int64_t> complete(Job&, const auto&) { return {}; }
+// The results that follow an op's first.
+struct Extras {
+  std::array<py::object, 3> tensors;
+  int count = 0;
 
-std::optional<int64_t> complete(Job& job, const plan::FakeQuantWithMaskArguments&) {
-  return ceil_div(job.size, kMaskBits);
-}
+  template <class T>
+  T* add(const View& x, int64_t size) {
+    Allocated flat = empty_flat(x, size, sizeof(T) == 1 ? DType::kUInt8 : DType::kInt32);
+    tensors[count++] = std::move(flat.tensor);
+    return size > 0 ? static_cast<T*>(flat.data) : nullptr;
+  }
+  uint32_t* add_mask(const View& x, bool wanted = true) {
+    return add<uint32_t>(x, wanted ? ceil_div(x.size(), kMaskBits) : 0);
+  }
+};
 
-std::optional<int64_t> complete(Job& job, const plan::ObserveFakeQuantArguments& a) {
-  job.observation.state = a.state([](const View& view) { return const_cast<void*>(view.data); });
-  return a.with_mask ? ceil_div(job.size, kMaskBits) : 0;
-}
-
-std::optional<int64_t> complete(Job& job, const plan::StraightThroughArguments& a) {
-  job.streams.mask = static_cast<uint32_t*>(const_cast<void*>(a.mask.data));
-  return {};
+// Gives the job the memory that only its op has.
+template <class Arguments>
+Extras complete(Job& job, const Arguments& a) {
+  const auto address = [](const View& view) { return const_cast<void*>(view.data); };
+  Streams& s = job.streams;
+  Extras extras;
+  if constexpr (std::is_same_v<Arguments, plan::FakeQuantWithMaskArguments>) s.mask = extras.add_mask(a.x);
+  if constexpr (std::is_base_of_v<plan::ObserveFakeQuantArguments, Arguments>) {
+    job.observation.state = a.state(address);
+    s.mask = extras.add_mask(a.x, a.with_mask);
+  }
+  if constexpr (std::is_same_v<Arguments, plan::ObserveWithCodesArguments>) {
+    s.codes = extras.add<uint8_t>(a.x, job.size);
+    s.has_code = extras.add_mask(a.x);
+  }
+  if constexpr (requires { a.mask; }) s.mask = static_cast<uint32_t*>(address(a.mask));
+  if constexpr (requires { a.has_code; }) s.mask = static_cast<uint32_t*>(address(a.has_code));
+  return extras;
 }
 
 // Whether nothing has to be copied, before the kernel or after it.
@@ -80,7 +98,7 @@ py::object run(const Call<Arguments>& call, const Hooks& hooks) {
   if (job.options.overflow == Overflow::kRaise) return {};
   job.streams.x = x.data;
 
-  Allocated result{}, mask{};
+  Allocated result{};
   if (call.out) {
     if constexpr (Arguments::kSignature.has_out)
       plan::expect_out(Arguments::kSignature.name, job, *call.out, tensor_arguments(a));
@@ -89,16 +107,16 @@ py::object run(const Call<Arguments>& call, const Hooks& hooks) {
     result = empty_like(x, job.op == Op::kStraightThrough ? x.dtype : job.streams.out_dtype);
   }
   job.streams.out = result.data;
-  if (const std::optional<int64_t> words = complete(job, a)) {
-    mask = empty_words(x, *words);
-    if (*words > 0) job.streams.mask = static_cast<uint32_t*>(mask.data);
-  }
+  Extras extras = complete(job, a);
   {
     const py::gil_scoped_release released;
     launch(job, x.device, 0);
   }
   if (call.out) hooks.mark_changed(result.tensor);
-  return mask.tensor ? py::make_tuple(result.tensor, mask.tensor) : std::move(result.tensor);
+  if (extras.count == 0) return std::move(result.tensor);
+  py::tuple results(1 + extras.count);
+  for (int i = 0; i <= extras.count; ++i) results[i] = i == 0 ? result.tensor : extras.tensors[i - 1];
+  return results;
 }
 
 template <class Arguments>
@@ -133,10 +151,11 @@ py::object make_shortcut(TypeList<Arguments...>, std::string_view op, Hooks hook
   throw py::key_error("qk." + std::string(op) + " has no shortcut");
 }
 
-using Shortcuts = TypeList<plan::RequantArguments, plan::RequantFixedArguments, plan::QuantArguments,
-                           plan::DequantArguments, plan::FakeQuantArguments, plan::GatedFakeQuantArguments,
-                           plan::FakeQuantWithMaskArguments, plan::StraightThroughArguments,
-                           plan::ObserveFakeQuantArguments>;
+using Shortcuts =
+    TypeList<plan::RequantArguments, plan::RequantFixedArguments, plan::QuantArguments,
+             plan::DequantArguments, plan::FakeQuantArguments, plan::GatedFakeQuantArguments,
+             plan::FakeQuantWithMaskArguments, plan::StraightThroughArguments,
+             plan::ObserveFakeQuantArguments, plan::ObserveWithCodesArguments, plan::DecodeArguments>;
 
 }  // namespace
 

@@ -89,9 +89,9 @@ Allocated empty_like(const View& like, DType dtype) {
   return allocate(torch->empty_like, arguments, 1);
 }
 
-Allocated empty_words(const View& beside, int64_t count) {
+Allocated empty_flat(const View& beside, int64_t count, DType dtype) {
   const py::int_ size(count);
-  PyObject* arguments[] = {object_of(beside), size.ptr(), torch->dtypes[int(DType::kInt32)].ptr()};
+  PyObject* arguments[] = {object_of(beside), size.ptr(), torch->dtypes[int(dtype)].ptr()};
   return allocate(torch->new_empty, arguments, 2);
 }
 

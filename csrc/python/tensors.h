@@ -38,6 +38,6 @@ struct Allocated {
 
 // `like` is a dense plain view, whose sizes and strides the result has.
 Allocated empty_like(const View& like, DType dtype);
-Allocated empty_words(const View& beside, int64_t count);
+Allocated empty_flat(const View& beside, int64_t count, DType dtype);
 
 }  // namespace qk::python

@@ -148,10 +148,13 @@ def running_ddp() -> nn.parallel.DistributedDataParallel | None:
 
 
 def may_be_checkpointed() -> bool:
-    """A quick test, with no false negatives. Every call of a module makes it, so most call no helper."""
-    hooked = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    """A quick test, with no false negatives. Every call of a module makes it, so most call no helper.
+
+    A pack hook with the attribute `is_outside_checkpoints` spares it the search of those below.
+    """
+    top = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return (
-        (hooked and any(map(_is_checkpoints, _pack_hooks())))
+        (top and not hasattr(top[0], "is_outside_checkpoints") and any(map(_is_checkpoints, _pack_hooks())))
         or torch._C._current_graph_task_id() != -1
         or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
     )

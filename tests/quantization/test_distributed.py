@@ -15,7 +15,7 @@ from qk.quantization import QuantizationSpec
 
 @pytest.mark.integration
 @pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
-def test_ranks_merge_their_ranges(tmp_path):
+def test_two_ranks(tmp_path):
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "PYTHONPATH": os.pathsep.join(sys.path)}
     ranks = [
@@ -70,10 +70,33 @@ def check_merging(rank, mode):
     assert on_both_ranks(rank) == [0, 1]
 
 
+def check_saved_codes(rank, mode):
+    from torch.distributed.fsdp import fully_shard
+
+    def sharded(model):
+        for module in [model[0], model[2]] if mode == "eager" else []:  # a graph calls no layer's hooks
+            fully_shard(module, mesh=dist.init_device_mesh("cpu", (2,)))
+        return fully_shard(model, mesh=dist.init_device_mesh("cpu", (2,)), reshard_after_forward=True)
+
+    for wrap in (torch.nn.parallel.DistributedDataParallel, sharded):
+        gradients = []
+        for save_codes in (True, False):
+            quantizer, prepared = prepare(mlp(), mode, save_codes=save_codes)
+            model = wrap(prepared)
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+            with quantizer.training_mode(model):
+                for step in range(2):
+                    train_step(model, optimizer, batch(rank + step).requires_grad_())
+            gradients.append([getattr(p.grad, "full_tensor", p.grad.clone)() for p in model.parameters()])
+        assert_same(*gradients)
+        assert_same(*on_both_ranks(gradients[0]))
+
+
 if __name__ == "__main__":
     rank = int(sys.argv[1])
     store = dist.FileStore(sys.argv[2], 2)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=200))
     for mode in ("eager", "graph"):
         check_merging(rank, mode)
+        check_saved_codes(rank, mode)
     dist.destroy_process_group()

@@ -73,6 +73,15 @@ def arguments_of(node: fx.Node) -> dict[str, Any]:
     }
 
 
+def hardtanh_bounds(node: fx.Node) -> tuple[float, ...] | None:
+    """Those of a hardtanh or a ReLU6, if they are constants that float32 can hold."""
+    if name_of(node) not in ("hardtanh", "relu6"):
+        return None
+    bounds = [*arguments_of(node).values()][1:] or [0, 6]
+    usable = all(isinstance(bound, int | float) and abs(bound) < 1e38 for bound in bounds)
+    return tuple(map(float, bounds)) if usable else None
+
+
 def is_float(node: Any) -> bool:
     """Whether it is a node whose value is one floating-point tensor."""
     return isinstance(node, fx.Node) and "dtype" in node.meta and node.meta["dtype"].is_floating_point

@@ -91,9 +91,9 @@ class GraphCopy:
             self.twins[node]: found for node, found in modes.switches.items() if node in self.twins
         }
 
-    def depends_on_mode(self, node: fx.Node) -> bool:
-        """Whether one of its arguments does."""
-        return node in self._switches
+    def is_fixed(self, node: fx.Node) -> bool:
+        """Whether none of its arguments depends on the mode."""
+        return node not in self._switches
 
     def settle_modes(self) -> None:
         """Has arguments that depend on the mode follow it. Until then, twins have the same operands."""

@@ -8,16 +8,46 @@ gradient. A channel without gain keeps its float weight, since with a zero one g
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import Function
 
 from qk._ops.autograd import Masked
-from qk._training.saving import current_saver, derive
+from qk._training.saving import current_saver, derive, is_ordinary
 from qk._training.step import State, Step, observe_and_fake_quant, run_fused
+
+
+@dataclass
+class FunctionalNorm:
+    """A call of `F.batch_norm` in the user's own code, with what folding needs of a batch norm module."""
+
+    weight: Tensor | None
+    bias: Tensor | None
+    running_mean: Tensor
+    running_var: Tensor
+    training: bool
+    momentum: float
+    eps: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        tensors = self.running_mean, self.running_var, self.weight, self.bias
+        return nn.functional.batch_norm(x, *tensors, self.training, self.momentum, self.eps)
+
+
+def gain_of(norm: FunctionalNorm) -> Tensor:
+    """In eval mode, a batch norm multiplies each channel by this."""
+    deviation = torch.sqrt(norm.running_var + norm.eps)
+    return deviation.reciprocal() if norm.weight is None else norm.weight / deviation
+
+
+def shift_of(norm: FunctionalNorm, gain: Tensor, bias: Tensor | None) -> Tensor:
+    """The folded layer's bias, given the layer's own."""
+    shift = gain * (-norm.running_mean if bias is None else bias - norm.running_mean)
+    return shift if norm.bias is None else shift + norm.bias
 
 
 def fits_kernel(weight: Tensor, gain: Tensor, step: Step) -> bool:
@@ -31,14 +61,15 @@ def in_kernel(
     weight: Tensor, gain: Tensor, unfold: bool, step: Step, state: State, enabled: Tensor
 ) -> Tensor:
     """For an eager call."""
+    gains = by_channel(gain)
     if unfold or not (torch.is_grad_enabled() and (weight.requires_grad or gain.requires_grad)):
-        y = observe_and_fake_quant(weight, step, state, enabled, (by_channel(gain), unfold))
+        y = observe_and_fake_quant(weight, step, state, enabled, (gains, unfold))
     else:
-        y = _Folded.apply(weight, gain, (step, state, enabled))
-    if current_saver() is None:
+        y = _Folded.apply(weight, gain, (step, state, enabled, True, (gains, False)))
+    if (saver := current_saver()) is None or not is_ordinary(weight):
         return y
-    in_use = state.scale.clone(), state.zero_point.clone(), enabled.clone()
-    return derive(y, partial(_fold_again, step, unfold), weight, gain, *in_use)
+    in_use = gains, state.scale.clone(), state.zero_point.clone(), enabled.clone()
+    return saver.note(y, partial(_fold_again, step, unfold), (weight,), in_use)
 
 
 def by_channel(gain: Tensor) -> Tensor:
@@ -48,17 +79,15 @@ def by_channel(gain: Tensor) -> Tensor:
 def _fold_again(
     step: Step, unfold: bool, weight: Tensor, gain: Tensor, scale: Tensor, zero_point: Tensor, enabled: Tensor
 ) -> Tensor:
-    return run_fused(
-        weight, step, State.fixed(scale, zero_point), enabled, False, (by_channel(gain), unfold)
-    )[0]
+    return run_fused(weight, step, State.fixed(scale, zero_point), enabled, False, (gain, unfold))[0]
 
 
 class _Folded(Function):
     """The gradients are those of `fake_quant(weight * gain)`, bit for bit."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, gain: Tensor, call: tuple[Step, State, Tensor]) -> Tensor:
-        y, mask = run_fused(weight, *call, True, (by_channel(gain), False))
+    def forward(ctx: Any, weight: Tensor, gain: Tensor, call: tuple[Any, ...]) -> Tensor:
+        y, mask = run_fused(weight, *call)
         ctx.save_for_backward(mask, weight, gain)
         ctx.strides = y.stride()
         return y

@@ -190,6 +190,8 @@ class FakeQuantModule(ExactBuffers):
 
     def _as_in_first_pass(self, tensor: Tensor) -> Tensor:
         """A copy, with no gradient, of something else that changes between a checkpoint's two passes."""
+        if is_plain_call():
+            return tensor.detach().clone()
         return recompute.remembered(tensor.detach(), self.zero_point, self.fake_quant_enabled)[0]
 
     # Finding and sizing the state.

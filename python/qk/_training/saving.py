@@ -1,24 +1,25 @@
 """Saves a recipe for the backward pass in place of a tensor.
 
-Whatever makes a tensor may note how to make it again from smaller ones, or from a parameter. Inside
-`save_codes()`, a saved-tensor hook then keeps those in its place, whichever op saves it or a view of it.
+Whatever makes a tensor may note how to make it again, from a parameter or from something smaller. Inside
+`save_codes()`, a saved-tensor hook then keeps that in its place, whichever op saves it or a view of it.
+The hooks run for every saved tensor, so they are written for the ones that have no recipe.
 """
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from qk import _torch
+from qk._torch import base_of, version_of
 
-Packed = Callable[[], Tensor]  # what autograd keeps; calling it gives the tensor
+Packed = tuple[Any, ...]  # what autograd keeps: a function that gives the tensor, and then its arguments
 
 
 def save_codes() -> AbstractContextManager[None]:
@@ -37,8 +38,9 @@ def _hooked(saver: Saver) -> Iterator[None]:
     try:
         with torch.autograd.graph.saved_tensors_hooks(saver, _unpack):
             yield
-    finally:
-        saver.forget()  # autograd keeps the hook for as long as anything that it packed
+    finally:  # autograd keeps the hook for as long as anything that it packed
+        saver.recipes.clear()
+        saver.roundings.clear()
 
 
 def current_saver() -> Saver | None:
@@ -55,92 +57,101 @@ def derive(result: Tensor, function: Callable[..., Tensor], *sources: Tensor) ->
 
 
 def is_ordinary(tensor: Tensor) -> bool:
-    """Whether it has memory of its own kind, and a version that counts the writes to it."""
+    """Whether it has values in plain memory, and a version that counts the writes to them."""
     plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return plain and not (tensor.is_nested or tensor.is_meta or tensor.is_inference() or tensor.is_neg())
+    return plain and not (tensor.is_nested or tensor.is_meta or tensor.is_inference())
+
+
+class _Notes(dict[int, tuple[Any, Any]]):
+    """From a tensor's id to a weak reference and a note, for as long as the tensor lives."""
+
+    def add(self, tensor: Tensor, note: Any) -> None:
+        self[id(tensor)] = weakref.ref(tensor, partial(self.pop, id(tensor))), note
 
 
 class _Recipe(NamedTuple):
-    function: Callable[..., Tensor]
-    sources: tuple[Tensor, ...]
+    function: Callable[..., Tensor]  # of the sources, and then its own tensors
+    sources: tuple[Tensor, ...]  # the model's, which may be written to, or have recipes themselves
+    own: tuple[Tensor, ...]
     versions: list[int]  # the result's, and then the sources'
-    dtype: torch.dtype
-    shape: torch.Size
-    strides: tuple[int, ...]
 
 
 class Saver:
     """The pack hook. What it must keep, it hands on to any hooks that were there before it."""
 
+    is_outside_checkpoints = True
+
     def __init__(self, outer: tuple[Callable[..., Any], Callable[..., Tensor]] | None) -> None:
-        self.roundings = WeakIdKeyDictionary()  # each tensor's latest, which its other readers may share
+        self.recipes = _Notes()
+        self.roundings = _Notes()  # each tensor's latest, which its other readers may share
         self._outer = outer
-        self._recipes: WeakKeyDictionary[torch.UntypedStorage, _Recipe] = WeakKeyDictionary()
-        self._by_node: WeakValueDictionary[object, Tensor] = WeakValueDictionary()
 
     def __call__(self, tensor: Tensor) -> Packed:
-        if (recipe := self._recipe_of(tensor) or self._recipe_of_cast(tensor)) is None:
-            return self._keep(tensor)
-        layout, view = (
-            (recipe.shape, recipe.strides),
-            (tensor.shape, tensor.stride(), tensor.storage_offset()),
-        )
-        return partial(_form_again, recipe.function, [*map(self, recipe.sources)], layout, view)
+        whole = tensor if (base := base_of(tensor)) is None else base
+        if id(whole) not in self.recipes and tensor.itemsize == 2:
+            self._note_cast(whole)
+        if id(whole) in self.recipes and (recipe := self._recipe_of(whole)) and _is_plain_view(tensor, whole):
+            view = base is not None and (tensor.shape, tensor.stride(), tensor.storage_offset())
+            sources, own = (recipe.sources + recipe.own, ()) if self._outer else (recipe.sources, recipe.own)
+            return _form_again, recipe.function, [*map(self, sources)], own, whole.stride(), view
+        if self._outer:
+            pack, unpack = self._outer
+            return unpack, pack(tensor)
+        # An op's own output would keep its node alive, and so itself.
+        return _unchanged, tensor if tensor.is_leaf else tensor.detach(), version_of(tensor)
 
-    def note(self, result: Tensor, function: Callable[..., Tensor], sources: tuple[Tensor, ...]) -> None:
-        versions = [*map(_torch.version_of, (result, *sources))]
-        recipe = _Recipe(function, sources, versions, result.dtype, result.shape, result.stride())
-        self._recipes[result.untyped_storage()] = recipe
-        if result.grad_fn is not None:
-            self._by_node[result.grad_fn] = result
+    def note(
+        self,
+        result: Tensor,
+        function: Callable[..., Tensor],
+        sources: tuple[Tensor, ...],
+        own: tuple[Tensor, ...] = (),
+    ) -> Tensor:
+        self.recipes.add(result, _Recipe(function, sources, own, [*map(version_of, (result, *sources))]))
+        return result
+
+    def has_recipe(self, tensor: Tensor) -> bool:
+        return self._recipe_of(tensor if (base := base_of(tensor)) is None else base) is not None
 
     def costs_nothing(self, tensor: Tensor) -> bool:
         """Whether it is a parameter, which is kept anyway, or is formed again from one."""
-        recipe = self._recipe_of(tensor)
-        return self.costs_nothing(recipe.sources[0]) if recipe else isinstance(_base(tensor), nn.Parameter)
+        whole = tensor if (base := base_of(tensor)) is None else base
+        if (recipe := self._recipe_of(whole)) and recipe.sources:
+            return self.costs_nothing(recipe.sources[0])
+        return isinstance(whole, nn.Parameter)
 
-    def forget(self) -> None:
-        for table in (self.roundings, self._recipes, self._by_node):
-            table.clear()
-
-    def _recipe_of(self, tensor: Tensor) -> _Recipe | None:
-        """That of its memory, unless something has since been written to."""
-        recipe = self._recipes.get(tensor.untyped_storage()) if is_ordinary(tensor) else None
-        if recipe is None or recipe.dtype != tensor.dtype:
+    def _recipe_of(self, whole: Tensor) -> _Recipe | None:
+        """None if it has none, or if something has since been written to."""
+        if id(whole) not in self.recipes:
             return None
-        return recipe if recipe.versions == [*map(_torch.version_of, (tensor, *recipe.sources))] else None
+        recipe: _Recipe = self.recipes[id(whole)][1]
+        return recipe if recipe.versions == [*map(version_of, (whole, *recipe.sources))] else None
 
-    def _recipe_of_cast(self, tensor: Tensor) -> _Recipe | None:
+    def _note_cast(self, cast: Tensor) -> None:
         """Under autocast an op saves a cast of its operand, which only the autograd graph connects to it."""
-        node = (cast := _base(tensor)).grad_fn
-        if node is None or node.name() != "ToCopyBackward0" or _torch.version_of(cast) > 0:
-            return None
-        source = self._by_node.get(node.next_functions[0][0])
-        if source is None or source.device != cast.device or self._recipe_of(source) is None:
-            return None
-        self.note(cast, partial(Tensor.to, dtype=cast.dtype), (source,))
-        return self._recipe_of(tensor)
-
-    def _keep(self, tensor: Tensor) -> Packed:
-        if self._outer is not None:
-            pack, unpack = self._outer
-            return partial(unpack, pack(tensor))
-        # An op's own output would keep its node alive, and so itself.
-        return partial(_unchanged, tensor if tensor.is_leaf else tensor.detach(), _torch.version_of(tensor))
+        if cast.grad_fn is None or cast.grad_fn.name() != "ToCopyBackward0" or version_of(cast) > 0:
+            return
+        node = cast.grad_fn.next_functions[0][0]
+        for reference, _ in [*self.recipes.values()]:  # few are alive at once
+            source = reference()
+            if source is not None and source.grad_fn is node and source.device == cast.device:
+                if self._recipe_of(source):
+                    self.note(cast, partial(Tensor.to, dtype=cast.dtype), (source,))
+                return
 
 
-def _base(tensor: Tensor) -> Tensor:
-    return tensor if (base := _torch.base_of(tensor)) is None else base
+def _is_plain_view(tensor: Tensor, whole: Tensor) -> bool:
+    return tensor is whole or (tensor.dtype == whole.dtype and not tensor.is_neg())
 
 
 def _unpack(packed: Packed) -> Tensor:
-    with torch.no_grad():
-        return packed()
+    tensor: Tensor = packed[0](*packed[1:])
+    return tensor
 
 
 def _unchanged(tensor: Tensor, version: int) -> Tensor:
     """Autograd leaves this check to the hooks."""
-    if (now := _torch.version_of(tensor)) != version:
+    if (now := version_of(tensor)) != version:
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an inplace operation: "
             f"a {tensor.dtype} tensor of shape {list(tensor.shape)} is at version {now}; expected version "
@@ -149,11 +160,13 @@ def _unchanged(tensor: Tensor, version: int) -> Tensor:
     return tensor
 
 
-def _form_again(function: Callable[..., Tensor], sources: list[Packed], layout: Any, view: Any) -> Tensor:
-    whole = function(*(source() for source in sources))
-    if whole.stride() != layout[1]:  # offloading may bring a source back with other strides
-        whole = whole.new_empty_strided(*layout).copy_(whole)
-    return whole.as_strided(*view)
+def _form_again(
+    function: Callable[..., Tensor], sources: list[Packed], own: tuple[Tensor, ...], strides: Any, view: Any
+) -> Tensor:
+    whole = function(*[_unpack(source).detach() for source in sources], *own)
+    if whole.stride() != strides:  # offloading may bring a source back with other strides
+        whole = whole.new_empty_strided(whole.shape, strides).copy_(whole)
+    return whole.as_strided(*view) if view else whole
 
 
 # Eager code between two compiled parts calls the hooks, which the compiler would take for the model's code.

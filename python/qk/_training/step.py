@@ -126,35 +126,48 @@ def fake_quant(x: Tensor, step: Step, scale: Tensor, zero_point: Tensor, enabled
     return y
 
 
-class _Fused(Function):
+class _Attached(Function):
+    """Makes the kernel's result the output of x, with the straight-through gradient of its mask."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, arguments: tuple[Any, ...]) -> Any:
-        y, mask = _direct().step(x, *arguments)
+    def forward(ctx: Any, x: Tensor, results: tuple[Tensor, Tensor]) -> Any:
+        y, mask = results
         ctx.save_for_backward(mask)
         ctx.strides = y.stride()
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        masked = Masked.apply if grad.requires_grad else _direct().straight_through
+        masked = Masked.apply if grad.requires_grad else direct().straight_through
         return masked(grad, *ctx.saved_tensors, ctx.strides), None
+
+
+class _Fused(_Attached):
+    """Runs the kernel too."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, arguments: tuple[Any, ...]) -> Any:
+        y, mask = direct().step(x, *arguments)
+        ctx.save_for_backward(mask)
+        ctx.strides = y.stride()
+        return y
 
 
 class _Direct(NamedTuple):
     step: Callable[..., Any]
     straight_through: Callable[..., Any]
+    encode: Callable[..., Any]
+    decode: Callable[..., Any]
     apply: Callable[..., Any]
-    increment_version: Callable[..., Any]
+    attach: Callable[..., Any]
 
 
 @cache
-def _direct() -> _Direct:
+def direct() -> _Direct:
     """A small tensor's step is mostly Python, so the fused path skips torch's wrappers."""
-    step, masked = (
-        shortcut(name, _torch.direct_call(OPS[name].overload))
-        for name in ("_observe_fake_quant", "_straight_through")
-    )
-    return _Direct(step, masked, _torch.direct_apply(_Fused), _torch.increment_version)
+    names = "_observe_fake_quant", "_straight_through", "_observe_with_codes", "_decode"
+    ops = [shortcut(name, _torch.direct_call(OPS[name].overload)) for name in names]
+    return _Direct(*ops, *map(_torch.direct_apply, (_Fused, _Attached)))
 
 
 def fused_options(step: Step) -> tuple[Any, ...]:
@@ -172,9 +185,8 @@ def observe_and_fake_quant(
     """`observe` and then `fake_quant`, in one kernel, for an eager call. `state` has a State's fields."""
     with_mask = x.requires_grad and torch.is_grad_enabled()
     arguments = (*state, enabled, with_mask, *cached_options(step), *fold)
-    fused, _, apply, increment_version = _direct()
-    y: Tensor = apply(x, arguments) if with_mask else fused(x, *arguments)[0]
-    increment_version(state[:4])
+    y: Tensor = direct().apply(x, arguments) if with_mask else direct().step(x, *arguments)[0]
+    _torch.increment_version(state[:4])
     return y
 
 
@@ -182,6 +194,6 @@ def run_fused(
     x: Tensor, step: Step, state: State, enabled: Tensor, with_mask: bool, fold: Fold
 ) -> tuple[Tensor, Tensor]:
     """The same kernel's result and mask, with no gradient."""
-    y, mask = _direct().step(x, *state, enabled, with_mask, *cached_options(step), *fold)
+    y, mask = direct().step(x, *state, enabled, with_mask, *cached_options(step), *fold)
     _torch.increment_version(state[:4])
     return y, mask

@@ -108,9 +108,7 @@ class BaseAnnotationPattern:
 
 def _matches(node: fx.Node, name: str) -> bool:
     """Whether it can be this op of a pattern. Arithmetic on the weights alone is done before deployment."""
-    # nn.ReLU6 is exported as a hardtanh.
-    is_relu6 = name == "relu6" and aten.name_of(node) == "hardtanh" and node.args[1:] == (0, 6)
-    is_named = aten.name_of(node) == name or is_relu6
+    is_named = aten.name_of(node) == name or (name == "relu6" and aten.hardtanh_bounds(node) == (0, 6))
     return is_named and aten.is_float(node) and not node.meta["constant"] and not aten.is_in_place(node)
 
 

@@ -2,32 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from qk._training.fold import folded
+from qk._training.fold import FunctionalNorm, folded, gain_of, shift_of
 from qk.quantization._bias import rounded_bias
 from qk.quantization.spec import FakeQuantizeImplBase
-
-
-@dataclass
-class FunctionalNorm:
-    """A call of `F.batch_norm` in the user's own code, with what folding needs of a batch norm module."""
-
-    weight: Tensor | None
-    bias: Tensor | None
-    running_mean: Tensor
-    running_var: Tensor
-    training: bool
-    momentum: float
-    eps: float
-
-    def __call__(self, x: Tensor) -> Tensor:
-        tensors = self.running_mean, self.running_var, self.weight, self.bias
-        return nn.functional.batch_norm(x, *tensors, self.training, self.momentum, self.eps)
 
 
 class Layer(nn.Module):
@@ -54,15 +36,13 @@ class Layer(nn.Module):
         if norm is None:
             weight = quantizer(weight)
         elif norm.training and not self.frozen:
-            with torch.no_grad():  # gamma's gradient comes from the batch norm
-                gain = quantizer._as_in_first_pass(
-                    _gain(norm)
-                )  # the statistics move before any recomputation
+            with torch.no_grad():  # the statistics move before any recomputation
+                gain = quantizer._as_in_first_pass(gain_of(norm))
             weight = quantizer._run_folded(weight, self._along_outputs(gain, weight), unfold=True)
             return norm(self.compute(x, weight, bias))
         else:
-            gain, bias = self._gain_and_shift(weight, bias, norm)
-            weight = quantizer._run_folded(weight, gain, unfold=False)
+            bias = shift_of(norm, gain := gain_of(norm), bias).to(weight.dtype)
+            weight = quantizer._run_folded(weight, self._along_outputs(gain, weight), unfold=False)
         if input_quantizer is not None and bias is not None:
             bias = rounded_bias(bias, input_quantizer, quantizer)
         return self.compute(x, weight, bias)
@@ -78,17 +58,8 @@ class Layer(nn.Module):
         """The weight and bias of the one layer that equals this one and `norm` in eval mode."""
         if norm is None:
             return weight, bias
-        gain, shift = self._gain_and_shift(weight, bias, norm)
-        return folded(weight, gain), shift
-
-    def _gain_and_shift(
-        self, weight: Tensor, bias: Tensor | None, norm: FunctionalNorm
-    ) -> tuple[Tensor, Tensor]:
-        gain = _gain(norm)
-        shift = gain * (-norm.running_mean if bias is None else bias - norm.running_mean)
-        if norm.bias is not None:
-            shift = shift + norm.bias
-        return self._along_outputs(gain, weight), shift.to(weight.dtype)
+        gain = gain_of(norm)
+        return folded(weight, self._along_outputs(gain, weight)), shift_of(norm, gain, bias).to(weight.dtype)
 
     def _along_outputs(self, values: Tensor, weight: Tensor) -> Tensor:
         """One value for each output channel, shaped to multiply the weight."""
@@ -103,8 +74,3 @@ class Layer(nn.Module):
 
     def extra_repr(self) -> str:
         return ", ".join([self.kind, *(f"{name}={value}" for name, value in self.options.items())])
-
-
-def _gain(norm: FunctionalNorm) -> Tensor:
-    deviation = torch.sqrt(norm.running_var + norm.eps)
-    return deviation.reciprocal() if norm.weight is None else norm.weight / deviation

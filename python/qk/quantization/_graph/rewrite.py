@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, fx
 
 from qk._capture import GraphCopy, aten
-from qk._training import State, Step, observe
-from qk.quantization._graph.layer import FunctionalNorm
+from qk._training import State, Step, moves, observe
+from qk._training.fold import FunctionalNorm
 from qk.quantization._graph.sharing import InsertionPoint, PlannedQuantizer
 from qk.quantization.spec import FakeQuantizeImplBase
 
@@ -56,21 +56,20 @@ def rewrite(
     for node, layer in layers.items():
         if node in copy.twins:
             _call_layer(copy, copy.twins[node], layer)
+    for node in () if copy.deployed else copy.graph.nodes:
+        node.target = moves.BY_NAME.get(aten.name_of(node), node.target)
 
 
 def _activation(node: fx.Node, clamps: bool) -> dict[str, Any]:
     """The arguments with which a quantizer does this node's work, if it can."""
-    name = "" if aten.is_in_place(node) else aten.name_of(node)
-    if clamps and name in ("relu6", "hardtanh"):
-        bounds = (0, 6) if name == "relu6" else [*aten.arguments_of(node).values()][1:]
-        if all(isinstance(bound, int | float) and abs(bound) < 1e38 for bound in bounds):
-            return {"clamp": tuple(map(float, bounds))}
-    return {"relu": True} if name == "relu" else {}
+    if clamps and (bounds := aten.hardtanh_bounds(node)):
+        return {"clamp": bounds}
+    return {"relu": True} if aten.name_of(node) == "relu" else {}
 
 
 def _quantize_for_all(copy: GraphCopy, path: str, point: InsertionPoint, clamps: bool) -> Iterator[fx.Node]:
     graph, value = copy.graph, copy.twins[point.value]
-    if activation := _activation(value, clamps and not copy.depends_on_mode(value)):
+    if not aten.is_in_place(value) and (activation := _activation(value, clamps and copy.is_fixed(value))):
         with graph.inserting_before(value):
             call = _call(graph, path, aten.operands_of(value)[0], **activation)
         call.meta.update(module=value.meta["module"], contexts=value.meta["contexts"])

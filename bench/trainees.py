@@ -1,0 +1,149 @@
+"""One network in float, and prepared for QAT by qk and by each of its peers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from copy import deepcopy
+from functools import partial
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import qk
+import qk.quantization
+from networks import MobileNetV2, ResNet18
+from rows import Layout
+from workload import normal
+
+
+class Trainee(NamedTuple):
+    model: nn.Module
+    loss: Callable[[], Tensor]  # runs a forward pass
+
+
+def _by_quantizer(
+    stack: ExitStack, library: ModuleType, model: nn.Module, x: Tensor, config: Any
+) -> nn.Module:
+    quantizer = library.Quantizer(deepcopy(model), config)
+    prepared: nn.Module = quantizer.prepare((x,))
+    stack.enter_context(quantizer.training_mode())
+    return prepared
+
+
+def _by_torch(model: nn.Module, x: Tensor, frozen: bool) -> nn.Module:
+    from torch.ao.nn.intrinsic.qat import freeze_bn_stats
+    from torch.ao.quantization import get_default_qat_qconfig_mapping, quantize_fx
+
+    prepared = quantize_fx.prepare_qat_fx(
+        deepcopy(model).train(), get_default_qat_qconfig_mapping("x86"), (x,)
+    )
+    return prepared.apply(freeze_bn_stats) if frozen else prepared
+
+
+def _by_torchao(model: nn.Module, x: Tensor) -> nn.Module:
+    from torchao.quantization.pt2e.quantize_pt2e import prepare_qat_pt2e
+    from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
+
+    quantizer = x86.X86InductorQuantizer().set_global(
+        x86.get_default_x86_inductor_quantization_config(is_qat=True)
+    )
+    prepared: nn.Module = prepare_qat_pt2e(torch.export.export(deepcopy(model), (x,)).module(), quantizer)
+    return prepared
+
+
+def _frozen(graph: Any) -> Any:
+    """As torchao's guide freezes an exported model: the sixth argument of a batch norm is `training`."""
+    for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.batch_norm.default):
+        node.update_arg(5, False)
+    graph.recompile()
+    return graph
+
+
+@contextmanager
+def convolutional(layout: Layout) -> Iterator[dict[str, Trainee]]:
+    """int8 weights and activations. Float's batch norm is live even where the others' is frozen."""
+    import coreai_opt.quantization as coreai
+
+    x, frozen = normal(layout), layout.name.endswith("frozen")
+    model = ResNet18() if layout.name.startswith("ResNet") else MobileNetV2()
+    with torch.no_grad():  # ranges start from the running statistics, which must therefore fit the data
+        for _ in range(40):
+            model(x)
+
+    def loss(model: nn.Module) -> Tensor:
+        return nn.functional.cross_entropy(model(x), torch.arange(len(x)))
+
+    def saving_loss(model: nn.Module) -> Tensor:
+        with qk.save_codes():
+            return loss(model)
+
+    schedule = qk.quantization.config.QATSchedule(freeze_batch_norm=0) if frozen else None
+    everywhere = qk.quantization.ModuleQuantizerConfig(qat_schedule=schedule)
+    config = partial(qk.quantization.QuantizerConfig, global_config=everywhere)
+    with ExitStack() as stack:
+        prepare, freeze = partial(_by_quantizer, stack), _frozen if frozen else lambda graph: graph
+        models = {
+            "float": model,
+            "qk": prepare(qk.quantization, model, x, config()),
+            "qk without codes": prepare(qk.quantization, model, x, config(save_codes=False)),
+            "torch": _by_torch(model, x, frozen),
+            "torchao": freeze(_by_torchao(model, x)),
+            "coreai-opt": freeze(prepare(coreai, model, x, coreai.QuantizerConfig())),
+        }
+        accelerated = qk.accelerate(deepcopy(models["torch"]))
+        trainees = {name: Trainee(each, partial(loss, each)) for name, each in models.items()}
+        yield {**trainees, "qk.accelerate": Trainee(accelerated, partial(saving_loss, accelerated))}
+
+
+@contextmanager
+def llama(layout: Layout) -> Iterator[dict[str, Trainee]]:
+    """Four layers of SmolLM2-135M's shape. Weights are int4 in groups of 32, and inputs int8 by token."""
+    import coreai_opt.quantization as coreai
+    import transformers
+    from torchao.quantization import qat, quantize_
+
+    shape = {
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+    }
+    config = transformers.LlamaConfig(vocab_size=1024, num_hidden_layers=4, use_cache=False, **shape)
+    model, x = transformers.LlamaForCausalLM(config), torch.randint(1024, layout.shape)
+
+    def eager(library: Any, weight: Any, tokens: Any, **options: Any) -> Any:
+        of_weight = library.QuantizationSpec(dtype=torch.int4, granularity=weight)
+        of_input = library.QuantizationSpec(
+            qscheme="asymmetric", granularity=tokens, qparam_calculator_cls="dynamic"
+        )
+        linear = library.ModuleQuantizerConfig(
+            op_state_spec={"weight": of_weight}, op_input_spec={0: of_input}, op_output_spec=None
+        )
+        return library.QuantizerConfig(
+            global_config=None, module_type_configs={nn.Linear: linear}, execution_mode="eager", **options
+        )
+
+    ours = qk.quantization.spec.PerBlockGranularity(block_size=32), qk.quantization.spec.PerTokenGranularity()
+    theirs = coreai.spec.PerBlockGranularity(axis=1, block_size=32), coreai.spec.PerChannelGranularity(axis=1)
+    of_input = qat.IntxFakeQuantizeConfig(torch.int8, "per_token", is_symmetric=False)
+    of_weight = qat.IntxFakeQuantizeConfig(torch.int4, group_size=32)
+    quantize_(
+        by_torchao := deepcopy(model), qat.QATConfig(activation_config=of_input, weight_config=of_weight)
+    )
+    with ExitStack() as stack:
+        prepare = partial(_by_quantizer, stack)
+        models = {
+            "float": model,
+            "qk": prepare(qk.quantization, model, x, eager(qk.quantization, *ours)),
+            "qk without codes": prepare(
+                qk.quantization, model, x, eager(qk.quantization, *ours, save_codes=False)
+            ),
+            "torchao": by_torchao,
+            "coreai-opt": prepare(coreai, model, x, eager(coreai, *theirs)),
+        }
+        yield {
+            name: Trainee(each, partial(lambda m: m(x, labels=x).loss, each)) for name, each in models.items()
+        }
