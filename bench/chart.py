@@ -73,7 +73,9 @@ def draw(run: Run, path: Path) -> bool:
 
 def draw_training(run: Run, path: Path) -> bool:
     """False if the run has no training steps."""
-    rows = {r.name.removeprefix("training, "): r.over_float() for r in run.results if r.memory}
+    rows = {
+        r.name.removeprefix("training, ").rpartition(", ")[0]: r.over_float() for r in run.results if r.memory
+    }
     if not rows:
         return False
     figure = Figure(figsize=(12, 4.4), layout="constrained")

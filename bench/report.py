@@ -84,7 +84,7 @@ def main() -> None:
     if old:
         return print(compare(old, run))
     table, chart = arguments.run.with_suffix(".md"), arguments.run.with_suffix(".svg")
-    training_chart = chart.with_stem(f"{chart.stem}-training")
+    training_chart = chart.with_stem(f"{chart.stem}-steps")
     drawn = {path: function(run, path) for path, function in ((chart, draw), (training_chart, draw_training))}
     names = (path.name if drawn[path] else None for path in drawn)
     table.write_text(markdown(run, *names), encoding="utf-8")

@@ -45,11 +45,12 @@ def _by_torch(model: nn.Module, x: Tensor, frozen: bool) -> nn.Module:
 
 def _by_torchao(model: nn.Module, x: Tensor) -> nn.Module:
     from torchao.quantization.pt2e.quantize_pt2e import prepare_qat_pt2e
-    from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
+    from torchao.testing.pt2e import (
+        _xnnpack_quantizer as xnnpack,
+    )  # its x86 one fails on a ReLU that runs twice
 
-    quantizer = x86.X86InductorQuantizer().set_global(
-        x86.get_default_x86_inductor_quantization_config(is_qat=True)
-    )
+    config = xnnpack.get_symmetric_quantization_config(is_per_channel=True, is_qat=True)
+    quantizer = xnnpack.XNNPACKQuantizer().set_global(config)
     prepared: nn.Module = prepare_qat_pt2e(torch.export.export(deepcopy(model), (x,)).module(), quantizer)
     return prepared
 

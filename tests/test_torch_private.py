@@ -22,13 +22,7 @@ from qk import _torch
 
 PACKAGE = Path(qk.__file__).parent
 MODULE_HOOKS = ["_apply", "_buffers", "_load_from_state_dict", "_modules", "_non_persistent_buffers_set"]
-MODULE_HOOKS += [
-    "_forward_hooks",
-    "_forward_pre_hooks",
-    "_parameters",
-    "_replicate_for_data_parallel",
-    "_version",
-]
+MODULE_HOOKS += ["_parameters", "_replicate_for_data_parallel", "_version"]
 
 
 @pytest.mark.parametrize("name", _torch.ALIASES)
@@ -198,6 +192,16 @@ def test_running_ddp(tmp_path):
     finally:
         torch.distributed.destroy_process_group()
     assert (seen, _torch.running_ddp()) == ([wrapper], None)
+
+
+def test_has_hooks():
+    module = nn.Identity()
+    kinds = "forward_pre", "forward", "full_backward_pre", "full_backward"
+    own = [getattr(module, f"register_{kind}_hook") for kind in kinds]
+    for register in (*own, nn.modules.module.register_module_forward_hook):
+        assert not _torch.has_hooks(module)
+        with register(print):
+            assert _torch.has_hooks(module)
 
 
 def test_version_of():

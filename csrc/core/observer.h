@@ -94,7 +94,7 @@ struct Observer {
     const bool fixes_min = fixed.min == fixed.min, fixes_max = fixed.max == fixed.max;
     if (o.relu) batch = {at_least(batch.min, F(0)), at_least(batch.max, F(0))};
     if (o.clamps) {
-      const F floor = float(o.clamp_min) + 0.0f, ceiling = float(o.clamp_max) + 0.0f;  // without -0
+      const F floor = o.clamp_min.single + 0.0f, ceiling = o.clamp_max.single + 0.0f;  // without -0
       batch = {clamp(batch.min, floor, ceiling), clamp(batch.max, floor, ceiling)};
     }
     if (update == Update::kBlend || fixes_min || fixes_max) batch = with_zero(batch);

@@ -9,6 +9,20 @@ enum class Arithmetic : uint8_t { kFloat32, kFloat64, kFixed, kFixedDouble, kQdq
 
 enum class Overflow : uint8_t { kClamp, kWrap, kRaise };
 
+// A number in both precisions, so that a GPU can read either from constant memory, and spare a register.
+struct Constant {
+  Constant() = default;
+  explicit Constant(double value) : wide(value), single(static_cast<float>(value)) {}
+
+  template <class Real>
+  QK_INLINE Real as() const {
+    return sizeof(Real) == sizeof(float) ? single : Real(wide);
+  }
+
+  double wide = 0;
+  float single = 0;
+};
+
 struct Options {
   Rounding rounding = Rounding::kHalfEven;
   Arithmetic arithmetic = Arithmetic::kFloat32;
@@ -27,7 +41,7 @@ struct Options {
   int32_t output_zero_point = 0;
   int32_t quant_min = 0;
   int32_t quant_max = 0;
-  double clamp_min = 0, clamp_max = 0;
+  Constant clamp_min, clamp_max;
 };
 
 // A call is "narrow" if its zero points and bounds lie within +-kNarrow, as all of 8 and 16 bits do. Most

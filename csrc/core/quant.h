@@ -115,8 +115,8 @@ class FakeQuant {
         bypass_(o.bypass),
         relu_(o.relu),
         clamps_(o.clamps),
-        floor_(Real(o.clamp_min)),
-        ceiling_(Real(o.clamp_max)) {}
+        floor_(o.clamp_min.as<Real>()),
+        ceiling_(o.clamp_max.as<Real>()) {}
 
   QK_INLINE Params<Scalar> prepare(Real scale, int32_t zero_point) const {
     return {divider_.factor(scale), scale, Real(zero_point)};

@@ -120,11 +120,12 @@ __device__ __forceinline__ void take_turns(const MapArguments& a, const Options&
   }
 }
 
-// The blocks that must fit on a multiprocessor, which sets the registers that a thread may have. float64, and
-// four columns of fixed-point parameters, need more than most. fake_quant moves the fewest bytes in a turn.
+// The blocks that must fit on a multiprocessor, which sets the registers that a thread may have. float64,
+// codes, and four columns of fixed-point parameters need more than most. fake_quant moves the fewest bytes in
+// a turn.
 template <class Forms, class Formula = typename Forms::Narrow>
 inline constexpr int kResidentBlocksOf = sizeof(OutOf<Formula>) == 8 || sizeof(typename Formula::In) == 8 ? 1
-                                         : sizeof(ScalarParams<Formula>) > 24                             ? 2
+                                         : sizeof(ScalarParams<Formula>) > 24 || Encoding<Formula>        ? 2
                                          : kIs<FakeQuant, Formula> ? 4
                                                                    : kLeastResidentBlocks;
 

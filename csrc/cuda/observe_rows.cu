@@ -112,9 +112,10 @@ class Fragment {
   Unit<Stored> held_[kHeld] = {};
 };
 
-// kNearest says that the rounding is half_even, which takes a switch out of the loop.
+// kNearest says that the rounding is half_even, which takes a switch out of the loop. Codes need more
+// registers, and so leave room for one block fewer.
 template <class Stored, bool kNearest, template <class> class Form>
-__global__ void __launch_bounds__(kBlockThreads, kLeastResidentBlocks)
+__global__ void __launch_bounds__(kBlockThreads, kLeastResidentBlocks - Encoding<Form<Integers<float>>>)
     fused_rows(const __grid_constant__ Rows a) {
   using Formula = Form<Integers<RealOf<Stored>>>;
   const Observation& o = a.observation;

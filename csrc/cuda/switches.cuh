@@ -14,7 +14,7 @@ __device__ __forceinline__ Options behind_gate(Options options, const Parameter&
 }
 
 // Calls visit(options) with switches as constants, so that the usual cases test none for each element. Unless
-// kAll is set, that is only the gate, which makes less code.
+// kAll is set, that is only the gate and the clamp, which makes less code.
 template <bool kAll = true, class Visitor>
 __device__ __forceinline__ void visit_switches(const Options& options, Visitor&& visit) {
   const auto with = [&](bool bypass, bool relu, bool clamps, bool divide) {
@@ -26,10 +26,10 @@ __device__ __forceinline__ void visit_switches(const Options& options, Visitor&&
     return known;
   };
   if (options.bypass) return visit(with(true, options.relu, options.clamps, false));
+  if (options.clamps) return visit(with(false, false, true, options.divide));
   if constexpr (!kAll) {
-    return visit(with(false, options.relu, options.clamps, options.divide));
+    return visit(with(false, options.relu, false, options.divide));
   } else {
-    if (options.clamps) return visit(with(false, false, true, options.divide));
     if (options.divide) return visit(with(false, options.relu, false, true));
     if (options.relu) return visit(with(false, true, false, false));
     visit(with(false, false, false, false));

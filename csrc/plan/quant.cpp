@@ -34,9 +34,9 @@ void ActivationArguments::copy_to(Options& options, const Checks& checks) const 
       checks.refuse(name, " is ", Exactly{*bound}, ", but must be finite in float32");
     }
   }
-  options.clamp_min = clamp_min.value_or(-INFINITY);
-  options.clamp_max = clamp_max.value_or(INFINITY);
-  if (options.clamp_min > options.clamp_max) {
+  options.clamp_min = Constant(clamp_min.value_or(-INFINITY));
+  options.clamp_max = Constant(clamp_max.value_or(INFINITY));
+  if (options.clamp_min.wide > options.clamp_max.wide) {
     checks.refuse("clamp_min is ", Exactly{*clamp_min}, ", but must not exceed clamp_max, which is ",
                   Exactly{*clamp_max});
   }

@@ -137,6 +137,17 @@ def may_hook_saved_tensors() -> bool:
     return torch._C._autograd._saved_tensors_hooks_is_enabled() and not (traced or may_be_checkpointed())
 
 
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling it would run more than its forward."""
+    hooks = (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    )
+    return any(len(each) for each in hooks) or bool(nn.modules.module._has_any_global_hook())
+
+
 def running_ddp() -> nn.parallel.DistributedDataParallel | None:
     """The wrapper whose forward pass is running."""
     return nn.parallel.DistributedDataParallel._active_ddp_module

@@ -20,9 +20,12 @@ HOT = [
     "StraightThrough<int>",
     "sum_chunks<float, 4, true>",
     "sum_chunks<qk::BFloat16, 8, true>",
-    "fused_rows<float, true>",
-    "fused_rows<qk::BFloat16, true>",
-    "fused_rows<qk::Float16, true>",
+    "FakeQuantWithCodes<qk::Integers<float> >",
+    "FoldedFakeQuant<qk::Integers<float> >",
+    "Decode<qk::Integers<float> >",
+    "fused_rows<float, true,",
+    "fused_rows<qk::BFloat16, true,",
+    "fused_rows<qk::Float16, true,",
 ]
 READ_ONLY = ["range_chunks<float, 4>", "range_chunks<qk::BFloat16, 8>", "range_chunks<qk::Float16, 8>"]
 
@@ -67,7 +70,7 @@ def test_four_blocks_of_fake_quant_fit_on_a_multiprocessor():
 def test_the_observers_divide_exactly():
     code = dump("-ptx")
     # A definition runs from its name to the first brace that starts a line.
-    for name in ("fused_rows<float, true>", "range_groups"):
+    for name in ("fused_rows<float, true,", "range_groups"):
         bodies = re.findall(rf"^\S*\s?\.(?:entry|func) .*{name}.*\n(?:[^}};].*\n|\n)*}}", code, re.MULTILINE)
         assert bodies
         assert all(body.count("div.rn.f32") >= 3 for body in bodies)

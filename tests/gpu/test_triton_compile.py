@@ -193,7 +193,9 @@ def observe(op, layout, dtype, /, *, batch=33, switches=True, **options):
     state = *(on_device(groups) for _ in range(3)), on_device(groups, torch.int32)
     if switches:
         options |= {"enabled": on_device((1,), torch.uint8), "eps": on_device((1,))}
-    if op == "_observe_fake_quant":
+    if options.pop("folded", False):
+        options |= {"gain": on_device(groups), "unfold": True}
+    if op != "observe":
         options |= {"with_mask": True, "fake_quant_enabled": options.get("enabled")}
     OPS[op](on_device(shape, dtype), *state, **granularity, **options)
 
@@ -266,6 +268,29 @@ def test_observing_with_new_values_does_not_compile_again(compiled, layout):
 def test_other_observers_are_exact(compiled, op, layout, dtype, options):
     for kernel in compiled(observe, op, layout, dtype, **options):
         assert not inexact_signs(kernel)
+
+
+@pytest.mark.parametrize("layout", ["per_tensor", "rows", "groups"])
+@pytest.mark.parametrize(
+    ("op", "dtype", "options"),
+    [
+        ("_observe_with_codes", torch.bfloat16, {"clamp_min": 0.0, "clamp_max": 6.0}),
+        ("_observe_fake_quant", torch.float32, {"folded": True}),
+    ],
+    ids=["codes", "fold"],
+)
+def test_the_training_forms_are_wide_and_exact(compiled, op, layout, dtype, options):
+    *_, kernel = compiled(observe, op, layout, dtype, format="int8,divide=True", **options)
+    assert not slow_signs(kernel) | inexact_signs(kernel)
+
+
+@pytest.mark.parametrize("layout", ["per_tensor", "channels_last", "tokens"])
+def test_decoding_is_exact_and_stores_16_bytes_at_a_time(compiled, layout):
+    shape, groups, granularity = OBSERVED[layout](33)
+    codes = on_device(shape, torch.uint8)
+    parameters = on_device(groups), on_device(groups, torch.int32)
+    (kernel,) = compiled(OPS["_decode"], codes, *parameters, empty_mask(codes), **granularity)
+    assert not slow_signs(kernel) - {"no 128-bit load"} | inexact_signs(kernel)
 
 
 GATED = {"enabled": on_device((1,), torch.int64), "relu": True}
@@ -357,6 +382,8 @@ def test_every_op_is_compiled():
         *PLAIN,
         "observe",
         "_observe_fake_quant",
+        "_observe_with_codes",
+        "_decode",
         "requant.scalar",
     } >= set(table.OPS)
 

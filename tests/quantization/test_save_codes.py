@@ -97,7 +97,7 @@ def assert_same_either_way(mode, run=once, config=None, make=network, x=None, be
 
 
 def saved_by(function):
-    """What autograd would have to keep, as hooks around the call see it."""
+    """What hooks around the call are given to keep."""
     saved = {}
     with saved_tensors_hooks(lambda t: saved.setdefault(t.data_ptr(), t), lambda t: t):
         function()
@@ -249,6 +249,66 @@ def test_a_result_that_is_written_to_is_saved_as_it_is():
     assert_same_either_way("eager", make=lambda: Function(forward, layer=Attention().q), x=torch.randn(6, 64))
 
 
+def test_the_models_own_autograd_meets_no_hooks():
+    class Accumulating(torch.autograd.Function):
+        """As Megatron's layers do, it reaches a buffer through the parameter that it saved."""
+
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(weight)
+            return x + weight
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad, ctx.saved_tensors[0].main_grad
+
+    def forward(self, x):
+        self.shift.main_grad = torch.func.grad(lambda t: t.sin().sum())(torch.ones(64))
+        return Accumulating.apply(self.layer(x), self.shift)
+
+    make = lambda: Function(forward, layer=Attention().q, shift=torch.ones(64))  # noqa: E731
+    assert_same_either_way("eager", make=make, x=torch.randn(6, 64))
+
+
+def test_a_nested_view_of_a_result():
+    def forward(self, x):
+        return torch.nested.nested_tensor_from_jagged(self.layer(x), torch.tensor([0, 2, 6])).sin().values()
+
+    assert_same_either_way("eager", make=lambda: Function(forward, layer=Attention().q), x=torch.randn(6, 64))
+
+
+def test_a_long_chain_of_concatenations():
+    def forward(self, x):
+        y = first = self.a(x)
+        for _ in range(8):
+            y = torch.cat([y, first], 1)
+        return self.b(y)
+
+    x = torch.randn(6, 8)
+    quantizer, prepared = prepare(Function(forward, a=nn.Linear(8, 8), b=nn.Linear(72, 2)), "graph", None, x)
+    with quantizer.training_mode():
+        loss = once(prepared, x)
+    with Kernels() as kernels:
+        loss.backward()
+    assert kernels.names.count("cat") < 4
+
+
+@both_modes
+def test_a_lossy_hook_never_rounds_a_weight_or_a_scale(mode):
+    def lossy(model, x):
+        with saved_tensors_hooks(lambda t: t.bfloat16().float() if t.is_floating_point() else t, lambda t: t):
+            return model(x).sum()
+
+    make, x = lambda: nn.Sequential(Attention().q, Attention().k), torch.randn(6, 64)
+    results = []
+    for run in (lossy, lambda model, x: model(x).sum()):
+        quantizer, prepared = prepare(make(), mode, None, x)
+        with quantizer.training_mode():
+            results.append(results_of(prepared, run, x))
+    for ours, theirs in zip(*results, strict=True):
+        assert_same_bits(ours, theirs)
+
+
 # Writes that float training refuses.
 
 
@@ -256,9 +316,10 @@ def test_a_result_that_is_written_to_is_saved_as_it_is():
 @pytest.mark.parametrize("config", [None, scheduled(freeze_batch_norm=0), PER_TENSOR_WEIGHTS])
 @pytest.mark.parametrize("name", ["2.conv1.weight", "8.weight"])
 @pytest.mark.filterwarnings("ignore:freeze_batch_norm has no effect")
-def test_a_weight_changed_in_place_raises(mode, config, name):
+@pytest.mark.parametrize("context", [nullcontext, save_on_cpu])
+def test_a_weight_changed_in_place_raises(mode, config, name, context):
     quantizer, prepared = prepare(network(), mode, config, images())
-    with quantizer.training_mode():
+    with quantizer.training_mode(), context():
         loss = once(prepared, images())
     with torch.no_grad():
         prepared.get_parameter(name).mul_(2)
@@ -291,6 +352,13 @@ def test_a_frozen_network_saves_no_float_activation_and_no_copy_of_a_weight(conf
     floats = [t for t in saved if t.is_floating_point() and t.data_ptr() not in parameters]
     assert max(t.numel() for t in floats) == 16  # one for each channel
     assert any(t.dtype == torch.uint8 and t.numel() == images().numel() for t in saved)
+
+
+def test_a_pool_after_frozen_layers_holds_only_its_result():
+    model = nn.Sequential(nn.Conv2d(3, 8, 1).requires_grad_(False), nn.MaxPool2d(4), nn.Conv2d(8, 2, 1))
+    quantizer, prepared = prepare(model, "graph", None, images())
+    with quantizer.training_mode():
+        assert max(t.numel() for t in saved_by(lambda: prepared(images()))) == 4 * 8 * 2 * 2
 
 
 @pytest.mark.parametrize("config", [INT4_AND_TOKENS, INPUTS_ONLY], ids=["dynamic", "observed"])

@@ -15,7 +15,7 @@ from qk._ops.backends import why_missing
 from qk._ops.native import _C
 from qk._text import format_table
 from qk._training import State, Step, observe
-from qk._training.step import observe_and_fake_quant
+from qk._training.step import direct, observe_and_fake_quant
 
 Check = Callable[[str], list[Tensor]]
 _SHAPE = (6, 40, 67)  # an odd size, so that there is a tail
@@ -100,6 +100,17 @@ def _observe(device: str) -> list[Tensor]:
     ]
 
 
+def _saved_codes(device: str) -> list[Tensor]:
+    """A clamp and codes, the way back from those, and a fold."""
+    x, int8 = _floats(device), Format.of(torch.int8)
+    state = State.unobserved((), x.device)
+    y, mask, codes, has_code = direct().encode(x, *state[:4], with_mask=True, clamp_max=6.0)
+    decoded = direct().decode(codes.view(x.shape), state.scale, state.zero_point, has_code)
+    state, fold = State.unobserved(x.shape[1:2], x.device), (_channels(device, 1)[0].float(), True)
+    unfolded = observe_and_fake_quant(x, Step(int8._replace(axis=1)), state, None, fold)
+    return [y, mask, codes, has_code, decoded, unfolded, *state[:4]]
+
+
 def _requant(target: str) -> Check:
     def check(device: str) -> list[Tensor]:
         scale, bias = _channels(device, 2)
@@ -135,6 +146,7 @@ def _checks() -> dict[str, Check]:
         "gated_fake_quant": _gated,
         _LEARNED: _learned,
         "observe": _observe,
+        "codes and folding": _saved_codes,
         **{f"requant, {name}": _requant(name) for name in sorted(one_name_each.values())},
         "requant_fixed": _requant_fixed,
         "ascend": _ascend,

@@ -161,7 +161,7 @@ class FakeQuantModule(ExactBuffers):
 
     def _is_bare(self) -> bool:
         """Whether calling it would do no more than run the fused kernel."""
-        return self._stages.fused and not (self._forward_pre_hooks or self._forward_hooks)
+        return self._stages.fused and not _torch.has_hooks(self)
 
     def _export_to_onnx(self, x: Tensor, step: Step) -> Tensor:
         name = self._label()

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from qk._training.saving import Saver, current_saver
 
+_DEEPEST = 4  # each link of a chain is run again for every later link that is saved
+
 
 def _saver_of(tensors: Sequence[Tensor]) -> Saver | None:
     saver = None if torch.compiler.is_compiling() else current_saver()
-    return saver if saver and all(map(saver.has_recipe, tensors)) else None
+    return saver if saver and all(0 < saver.depth_of(x) < _DEEPEST for x in tensors) else None
 
 
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
@@ -22,9 +24,9 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 
 def max_pool2d(x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if (saver := _saver_of([x])) is None:
+    if not x.requires_grad or (saver := _saver_of([x])) is None:
         return torch.max_pool2d(x, *args, **kwargs)
-    y, indices = torch.ops.aten.max_pool2d_with_indices(x, *args, **kwargs)  # autograd saves both anyway
+    y, indices = torch.ops.aten.max_pool2d_with_indices(x, *args, **kwargs)  # x's gradient needs both anyway
     return saver.note(y, _pick, (x, indices))
 
 

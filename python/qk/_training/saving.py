@@ -8,7 +8,7 @@ The hooks run for every saved tensor, so they are written for the ones that have
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -28,19 +28,18 @@ def save_codes() -> AbstractContextManager[None]:
     A fake-quantized activation is saved as its 8-bit codes, and a fake-quantized parameter is rounded again.
     It has no effect in compiled code, or inside a checkpoint.
     """
-    if torch.compiler.is_compiling() or current_saver() or not _torch.may_hook_saved_tensors():
-        return nullcontext()
-    return _hooked(Saver(_torch.saved_tensor_hooks()))
+    return nullcontext() if torch.compiler.is_compiling() else _whole_block()
 
 
 @contextmanager
-def _hooked(saver: Saver) -> Iterator[None]:
-    try:
-        with torch.autograd.graph.saved_tensors_hooks(saver, _unpack):
-            yield
-    finally:  # autograd keeps the hook for as long as anything that it packed
-        saver.recipes.clear()
-        saver.roundings.clear()
+def _whole_block() -> Iterator[None]:
+    with Saver() as saver, saver.hooks():
+        yield
+
+
+def new_saver(wanted: bool) -> AbstractContextManager[Saver | None]:
+    """For code that sees each op, and can put the hooks around just those that need them."""
+    return Saver() if wanted and not torch.compiler.is_compiling() else nullcontext()
 
 
 def current_saver() -> Saver | None:
@@ -81,20 +80,39 @@ class Saver:
 
     is_outside_checkpoints = True
 
-    def __init__(self, outer: tuple[Callable[..., Any], Callable[..., Tensor]] | None) -> None:
+    def __init__(self) -> None:
         self.recipes = _Notes()
         self.roundings = _Notes()  # each tensor's latest, which its other readers may share
-        self._outer = outer
+        self._outer: tuple[Callable[..., Any], Callable[..., Tensor]] | None = None
 
-    def __call__(self, tensor: Tensor) -> Packed:
+    def __enter__(self) -> Saver:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        """Autograd keeps the hook for as long as anything that it packed."""
+        self.recipes.clear()
+        self.roundings.clear()
+
+    def hooks(self, operands: Iterable[Any] | None = None) -> AbstractContextManager[Any]:
+        """They are left out where they cannot run, or if none of the op's `operands` has a recipe."""
+        if torch.compiler.is_compiling() or not (operands is None or any(map(self.depth_of, operands))):
+            return nullcontext()
+        if current_saver() or not _torch.may_hook_saved_tensors():
+            return nullcontext()
+        self._outer = _torch.saved_tensor_hooks()
+        return torch.autograd.graph.saved_tensors_hooks(self, _unpack)
+
+    def __call__(self, tensor: Tensor, is_source: bool = False) -> Packed:
         whole = tensor if (base := base_of(tensor)) is None else base
         if id(whole) not in self.recipes and tensor.itemsize == 2:
             self._note_cast(whole)
         if id(whole) in self.recipes and (recipe := self._recipe_of(whole)) and _is_plain_view(tensor, whole):
             view = base is not None and (tensor.shape, tensor.stride(), tensor.storage_offset())
             sources, own = (recipe.sources + recipe.own, ()) if self._outer else (recipe.sources, recipe.own)
-            return _form_again, recipe.function, [*map(self, sources)], own, whole.stride(), view
-        if self._outer:
+            return _form_again, recipe.function, [self(t, True) for t in sources], own, whole.stride(), view
+        # A recipe's floats stay here. A parameter takes no more memory, and a hook that rounded it, or a
+        # scale, would change the codes.
+        if self._outer and not (is_source and tensor.is_floating_point()):
             pack, unpack = self._outer
             return unpack, pack(tensor)
         # An op's own output would keep its node alive, and so itself.
@@ -110,8 +128,12 @@ class Saver:
         self.recipes.add(result, _Recipe(function, sources, own, [*map(version_of, (result, *sources))]))
         return result
 
-    def has_recipe(self, tensor: Tensor) -> bool:
-        return self._recipe_of(tensor if (base := base_of(tensor)) is None else base) is not None
+    def depth_of(self, value: object) -> int:
+        """How many recipes, one inside another, it takes to form a tensor again: 0 if it has none."""
+        if type(value) is not Tensor:
+            return 0
+        recipe = self._recipe_of(value if (base := base_of(value)) is None else base)
+        return 0 if recipe is None else 1 + max(map(self.depth_of, recipe.sources), default=0)
 
     def costs_nothing(self, tensor: Tensor) -> bool:
         """Whether it is a parameter, which is kept anyway, or is formed again from one."""
@@ -141,7 +163,7 @@ class Saver:
 
 
 def _is_plain_view(tensor: Tensor, whole: Tensor) -> bool:
-    return tensor is whole or (tensor.dtype == whole.dtype and not tensor.is_neg())
+    return tensor is whole or (is_ordinary(tensor) and tensor.dtype == whole.dtype and not tensor.is_neg())
 
 
 def _unpack(packed: Packed) -> Tensor:

@@ -48,18 +48,26 @@ def lsq(dtype, groups, **options):
     return lambda: ops._lsq(grad, x, *parameters, **options), x.numel(), 3 * dtype.itemsize
 
 
-def observe(dtype, shape, groups, **options):
+def observe(dtype, shape, groups, codes=False, folded=False, **options):
     """A single group has to be read twice. Others are counted as if they were read once."""
-    x = torch.randn(shape).to(dtype)
+    x, op = torch.randn(shape).to(dtype), ops._observe_with_codes if codes else ops._observe_fake_quant
+    options |= {"gain": torch.randn(groups), "unfold": True} if folded else {}
 
     def call():
         state = [torch.full(groups, value) for value in (torch.inf, -torch.inf, 1.0)]
         state.append(torch.zeros(groups, dtype=torch.int32))
-        return [*ops._observe_fake_quant(x, *state, with_mask=True, **options), *state]
+        return [*op(x, *state, with_mask=True, **options), *state]
 
-    return call, x.numel(), (2 if groups else 3) * dtype.itemsize + MASK
+    return call, x.numel(), (2 if groups else 3) * dtype.itemsize + MASK + codes * (1 + MASK)
 
 
+def decode():
+    codes, parameters = torch.randint(256, SQUARE, dtype=torch.uint8), affine()
+    has_code = torch.full((codes.numel() // 32,), -1, dtype=torch.int32)
+    return lambda: [ops._decode(codes, *parameters, has_code)], codes.numel(), 5 + MASK
+
+
+AS_QUANTIZER = {"format": "int8,divide=True"}
 GROUPS_OF_32 = {"groups": (4096, 128), "block_size": (1, 32)}
 
 CALLS = {
@@ -82,6 +90,13 @@ CALLS = {
     "bfloat16 observe and fake-quant, per tensor": lambda: observe(BF16, SQUARE, ()),
     "bfloat16 observe and fake-quant, rows of 4,096": lambda: observe(BF16, SQUARE, (4096,), axis=0),
     "bfloat16 observe and fake-quant, groups of 32": lambda: observe(BF16, SQUARE, **GROUPS_OF_32),
+    "float32 observe with ReLU6 and codes, per tensor, divide": lambda: observe(
+        F32, SQUARE, (), codes=True, clamp_min=0.0, clamp_max=6.0, **AS_QUANTIZER
+    ),
+    "float32 observe, fold and unfold, rows of 4,096, divide": lambda: observe(
+        F32, SQUARE, (4096,), folded=True, axis=0, **AS_QUANTIZER
+    ),
+    "float32 from codes, per tensor": decode,
 }
 
 # Instructions for each byte. An H100 can issue about 11 for each that it moves, not all at the full rate.

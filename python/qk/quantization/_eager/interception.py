@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from qk import _torch
-from qk._training import save_codes
+from qk._training.saving import Saver, new_saver
+from qk.quantization._op_schemas import OP_SCHEMAS
 
 
 class ForwardState:
@@ -32,15 +33,18 @@ Handler = Callable[[Any, tuple[Any, ...], dict[str, Any], ForwardState], Any]  #
 
 
 class _Interceptor(TorchFunctionMode):
-    def __init__(self, handler: Handler) -> None:
+    def __init__(self, handler: Handler, saver: Saver | None) -> None:
         super().__init__()
-        self.current = handler, ForwardState()
+        self.current, self.saver = (handler, ForwardState()), saver
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         handler, state = self.current
-        return handler(func, args, kwargs or {}, state)
+        # Hooks around the whole forward would disturb the model's own autograd Functions, and torch.func.
+        operands = None if getattr(func, "__name__", "") in OP_SCHEMAS else args
+        with self.saver.hooks(operands) if self.saver else nullcontext():
+            return handler(func, args, kwargs or {}, state)
 
 
 # The compiler may inline it in the model's code. After a graph break it would compile it alone, where it
@@ -84,11 +88,10 @@ class InterceptedForward:
                     return self._forward(args, kwargs)
                 finally:
                     mode.current = outer
-        with _Interceptor(self.handler):
+        with new_saver(self.saves_codes) as saver, _Interceptor(self.handler, saver):
             return self._forward(args, kwargs)
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with save_codes() if self.saves_codes else nullcontext():
-            if self.replaced is None:
-                return type(self.module).forward(self.module, *args, **kwargs)
-            return self.replaced(*args, **kwargs)
+        if self.replaced is None:
+            return type(self.module).forward(self.module, *args, **kwargs)
+        return self.replaced(*args, **kwargs)

@@ -134,7 +134,7 @@ class QuantizerConfig(Settings):
         module_name_configs: By a regular expression for the whole of a module's name. The last match wins.
         execution_mode: "graph" or "eager".
         quantize_bias: Round biases in training as the integer model will.
-        save_codes: Run the model inside `qk.save_codes()`, so that it holds less for the backward pass.
+        save_codes: Hold codes in place of floats for the backward pass, as `qk.save_codes()` does.
     """
 
     _UNSUPPORTED = dict.fromkeys(["preserved_attributes", "kv_cache_quant_configs"])
