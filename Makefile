@@ -119,7 +119,7 @@ test-wheel: $(CUDA_VENV)/qk
 	$(PYTHON) -m venv $(CPU_VENV)
 	$(CPU_VENV)/bin/pip install -q torch==2.13.0 numpy pytest hypothesis
 	$(CPU_VENV)/bin/pip install -q --no-deps --force-reinstall build/wheel/*.whl
-	$(CPU_VENV)/bin/pytest -q $(ONE_ISA) $(OP_TESTS)
+	$(CPU_VENV)/bin/pytest -q $(ONE_ISA) $(addprefix tests/test_,backends.py gradients.py observe.py quant.py)
 
 # The same wheel, under the oldest torch that qk supports and the Triton that comes with that.
 OLDEST_VENV := build/venv-oldest

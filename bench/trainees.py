@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 import qk
 import qk.quantization
-from networks import MobileNetV2, ResNet18
+from networks import MobileNetV2, ResNet18  # type: ignore[import-not-found]  # it is in tests/
 from rows import Layout
 from workload import normal
 
@@ -106,7 +106,7 @@ def llama(layout: Layout) -> Iterator[dict[str, Trainee]]:
     import transformers
     from torchao.quantization import qat, quantize_
 
-    shape = {
+    shape: Any = {
         "hidden_size": 576,
         "intermediate_size": 1536,
         "num_attention_heads": 9,
@@ -115,8 +115,10 @@ def llama(layout: Layout) -> Iterator[dict[str, Trainee]]:
     config = transformers.LlamaConfig(vocab_size=1024, num_hidden_layers=4, use_cache=False, **shape)
     model, x = transformers.LlamaForCausalLM(config), torch.randint(1024, layout.shape)
 
+    int4 = torch.int4  # type: ignore[attr-defined]
+
     def eager(library: Any, weight: Any, tokens: Any, **options: Any) -> Any:
-        of_weight = library.QuantizationSpec(dtype=torch.int4, granularity=weight)
+        of_weight = library.QuantizationSpec(dtype=int4, granularity=weight)
         of_input = library.QuantizationSpec(
             qscheme="asymmetric", granularity=tokens, qparam_calculator_cls="dynamic"
         )
@@ -130,7 +132,7 @@ def llama(layout: Layout) -> Iterator[dict[str, Trainee]]:
     ours = qk.quantization.spec.PerBlockGranularity(block_size=32), qk.quantization.spec.PerTokenGranularity()
     theirs = coreai.spec.PerBlockGranularity(axis=1, block_size=32), coreai.spec.PerChannelGranularity(axis=1)
     of_input = qat.IntxFakeQuantizeConfig(torch.int8, "per_token", is_symmetric=False)
-    of_weight = qat.IntxFakeQuantizeConfig(torch.int4, group_size=32)
+    of_weight = qat.IntxFakeQuantizeConfig(int4, group_size=32)
     quantize_(
         by_torchao := deepcopy(model), qat.QATConfig(activation_config=of_input, weight_config=of_weight)
     )

@@ -71,10 +71,11 @@ def fused_rows(
     scale, zero_point = step(observer, row, exists, tl.min(low, 1), tl.max(high, 1), OPTIONS)
 
     if result is not None:
-        values = (scale[:, None], zero_point[:, None])
-        values += [read_single(each) for each in singles]
+        values, others = (scale[:, None], zero_point[:, None]), [read_single(each) for each in singles]
+        for i in tl.static_range(len(others)):
+            values += (others[i],)  # type: ignore[assignment]
         if observer.gain is not None:
-            values += (tl.load(observer.gain + row, exists)[:, None],)
+            values += (tl.load(observer.gain + row, exists)[:, None],)  # type: ignore[assignment]
         fields = prepare_fake_quant(values, OPTIONS)
         start = tl.full((), 0, tl.int32)
         while start < length:

@@ -70,7 +70,7 @@ def prepare_fake_quant(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tuple:
     scale = scale.to(REAL)
     fields = _factor(scale, OPTIONS), scale, zero_point.to(REAL), lowest.to(REAL), highest.to(REAL), gate != 0
     for i in tl.static_range(5, len(values)):
-        fields += (values[i].to(REAL),)
+        fields += (values[i].to(REAL),)  # type: ignore[assignment]
     return fields
 
 

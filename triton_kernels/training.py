@@ -30,7 +30,8 @@ def _folded(inputs: tl.tuple, fields: tl.tuple, OPTIONS: tl.constexpr) -> tl.tup
     w, gain = inputs[0], fields[6]
     y, inside = fake_quant_and_steps(w * gain, fields, OPTIONS)[:2]
     if OPTIONS.unfold:
-        y, inside = tl.where(gain == 0, w, divide(y, gain)), inside | (gain == 0)
+        silent = tl.broadcast_to(gain, w.shape) == 0
+        y, inside = tl.where(silent, w, divide(y, gain)), inside | silent
     return y, inside
 
 

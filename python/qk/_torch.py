@@ -134,7 +134,8 @@ def saved_tensor_hooks() -> tuple[Any, Any] | None:
 def may_hook_saved_tensors() -> bool:
     """Whether the running code is eager, may have such hooks, and will not be repeated by a checkpoint."""
     traced = is_transformed() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
-    return torch._C._autograd._saved_tensors_hooks_is_enabled() and not (traced or may_be_checkpointed())
+    allowed: bool = torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+    return allowed and not (traced or may_be_checkpointed())
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -130,7 +130,7 @@ def _observe_together(graph: fx.Graph, path: str, calls: list[fx.Node]) -> None:
 def sample(quantizer: FakeQuantizeImplBase, x: Tensor, relu: bool, clamp: tuple[float, ...]) -> Tensor:
     """As few values as tell the quantizer's observer all that `x` would."""
     step, x = Step(quantizer._step.format, relu=relu), x.detach()
-    x = torch.nn.functional.hardtanh(x, *clamp) if clamp else x
+    x = x.clamp(*clamp) if clamp else x
     if quantizer._reads_whole_tensor:
         return step.activate(x).flatten()
     state = State.unobserved((1,), x.device)._replace(enabled=quantizer.observer_enabled)
