@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from contest import Contest
 from results import Result, Run
 
 
-def saved_run(path, seconds, floor):
+def saved_run(path, seconds, floor, **fields):
     result = Result(
         section="By size.",
         name="quant, 1M",
@@ -29,6 +30,7 @@ def saved_run(path, seconds, floor):
         bytes_moved=4_000_000,
         note="",
     )
+    result = replace(result, **fields)
     ours = {"cores": 2, "gpu": None, "versions": {"torch": "2.13.0"}}
     machine = {
         "cpu": {"brand_raw": "A CPU"},
@@ -49,6 +51,17 @@ def test_a_lost_row_is_shown_beside_the_stamp(tmp_path, monkeypatch):
     assert "**best peer 2.00 > 1**, floor 2.00 ≤ 3" in table
     for text in (table, (tmp_path / "run.svg").read_text(encoding="utf-8")):
         assert "A CPU" in text and "torch 2.13.0" in text
+
+
+def test_a_training_step_is_shown_over_floats(tmp_path, monkeypatch):
+    memory = {"qk": [3e6, 9e6], "float": [4e6, 10e6], "torchao": [8e6, 20e6]}
+    fields = {"baselines": {"float": 1e-3}, "targets": {}, "memory": memory, "memory_target": 0.5}
+    monkeypatch.setattr(sys, "argv", ["report.py", str(saved_run(tmp_path / "run.json", 2e-3, 0, **fields))])
+    report.main()
+    table = (tmp_path / "run.md").read_text(encoding="utf-8")
+    assert "| 4 / 10 | 2.00 / 0.75 / 0.90 | 9.00 / 2.00 / 2.00 | **0.5** |" in table
+    assert "1 of 1 rows miss" in table
+    assert ">0.75<" in (tmp_path / "run-steps.svg").read_text(encoding="utf-8")
 
 
 def test_comparing_removes_the_machines_drift(tmp_path):
