@@ -168,7 +168,9 @@ def test_a_flag_that_changes_before_the_backward_pass(mode):
 def test_inside(mode, context):
     def run(model, x):
         with context():
-            return once(model, x)
+            loss = once(model, x)
+        loss.backward(retain_graph=True)
+        return loss
 
     assert_same_either_way(mode, run)
 

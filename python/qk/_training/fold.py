@@ -16,9 +16,10 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import Function
 
+from qk import _torch
 from qk._ops.autograd import Masked
 from qk._training.saving import current_saver, derive, is_ordinary
-from qk._training.step import State, Step, observe_and_fake_quant, run_fused
+from qk._training.step import State, Step, cached_options, direct, observe_and_fake_quant
 
 
 @dataclass
@@ -65,7 +66,8 @@ def in_kernel(
     if unfold or not (torch.is_grad_enabled() and (weight.requires_grad or gain.requires_grad)):
         y = observe_and_fake_quant(weight, step, state, enabled, (gains, unfold))
     else:
-        y = _Folded.apply(weight, gain, (step, state, enabled, True, (gains, False)))
+        y = _Folded.apply(weight, gain, (*state, enabled, True, *cached_options(step), gains, False))
+        _torch.increment_version(state[:4])
     if (saver := current_saver()) is None or not is_ordinary(weight):
         return y
     in_use = gains, state.scale.clone(), state.zero_point.clone(), enabled.clone()
@@ -79,15 +81,17 @@ def by_channel(gain: Tensor) -> Tensor:
 def _fold_again(
     step: Step, unfold: bool, weight: Tensor, gain: Tensor, scale: Tensor, zero_point: Tensor, enabled: Tensor
 ) -> Tensor:
-    return run_fused(weight, step, State.fixed(scale, zero_point), enabled, False, (gain, unfold))[0]
+    state = State.fixed(scale, zero_point)
+    y: Tensor = direct().step(weight, *state, enabled, False, *cached_options(step), gain, unfold)[0]
+    return y
 
 
 class _Folded(Function):
     """The gradients are those of `fake_quant(weight * gain)`, bit for bit."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, gain: Tensor, call: tuple[Any, ...]) -> Tensor:
-        y, mask = run_fused(weight, *call)
+    def forward(ctx: Any, weight: Tensor, gain: Tensor, arguments: tuple[Any, ...]) -> Any:
+        y, mask = direct().step(weight, *arguments)
         ctx.save_for_backward(mask, weight, gain)
         ctx.strides = y.stride()
         return y

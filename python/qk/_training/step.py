@@ -188,12 +188,3 @@ def observe_and_fake_quant(
     y: Tensor = direct().apply(x, arguments) if with_mask else direct().step(x, *arguments)[0]
     _torch.increment_version(state[:4])
     return y
-
-
-def run_fused(
-    x: Tensor, step: Step, state: State, enabled: Tensor, with_mask: bool, fold: Fold
-) -> tuple[Tensor, Tensor]:
-    """The same kernel's result and mask, with no gradient."""
-    y, mask = direct().step(x, *state, enabled, with_mask, *cached_options(step), *fold)
-    _torch.increment_version(state[:4])
-    return y, mask
