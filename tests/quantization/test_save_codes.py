@@ -235,6 +235,17 @@ def test_compiled(mode, backend_name):
     assert_same_either_way(mode, run, make=lambda: network()[:2])
 
 
+@both_modes
+def test_compiled_code_rounds_a_weight_again(mode):
+    torch.compiler.reset()
+    x = torch.randn(2, 256, requires_grad=True)
+    quantizer, prepared = prepare(nn.Sequential(Attention(256).q), mode, None, x.detach())
+    run = partial(once, torch.compile(prepared, backend="aot_eager", fullgraph=True), x)
+    with quantizer.training_mode():
+        run().backward()
+        assert memory_of(run).held < prepared[0].weight.nbytes / 10
+
+
 def test_a_compiled_part():
     def compile_part(quantizer, model):
         torch.compiler.reset()

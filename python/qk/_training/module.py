@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
+from torch.utils.checkpoint import checkpoint
 
 from qk import _qdq, _torch
 from qk._buffers import ExactBuffers
@@ -67,6 +68,7 @@ class FakeQuantModule(ExactBuffers):
 
     _step: Step
     _stages = Stages()
+    _rounds_again = False  # in compiled code, the backward pass is to repeat the rounding of this weight
     _IF_SIZE_VARIES = ""  # advice, for the end of an error
 
     def __init__(self, flag_dtype: torch.dtype = torch.uint8, device: torch.device | None = None) -> None:
@@ -128,7 +130,10 @@ class FakeQuantModule(ExactBuffers):
             if saver:
                 return saving_step(saver, x, step, state, self.fake_quant_enabled, self._stages.rule.dynamic)
             return observe_and_fake_quant(x, step, state, self._buffers["fake_quant_enabled"])
-        if self._stages.fused and not exported and _may_fuse():
+        again = (
+            self._rounds_again and not exported and torch.compiler.is_compiling() and torch.is_grad_enabled()
+        )
+        if self._stages.fused and not (exported or again) and _may_fuse():
             return recompute.fused_step(x, step, state, self.fake_quant_enabled)
 
         # From here on the ops are public ones, as an exported program's must be. They are the same in a
@@ -143,7 +148,11 @@ class FakeQuantModule(ExactBuffers):
         if saver and rounder is None and scale.shape == zero_point.shape == (step.format.groups(x) or (1,)):
             return saving_step(saver, x, step, State.fixed(scale, zero_point), self.fake_quant_enabled, False)
         in_use = recompute.remembered(scale, zero_point, self.fake_quant_enabled)
-        return fake_quant(x, step, *in_use) if rounder is None else rounder(self, x, step, *in_use)
+        if rounder is not None:
+            return rounder(self, x, step, *in_use)
+        if again and _may_fuse():  # to the compiler, a checkpoint is a request to save only its inputs
+            return checkpoint(fake_quant, x, step, *in_use, use_reentrant=False)  # type: ignore[no-any-return]
+        return fake_quant(x, step, *in_use)
 
     def _run_folded(self, weight: Tensor, gain: Tensor, unfold: bool) -> Tensor:
         """A call on `weight * gain`, as fold.py describes. The gain broadcasts against the weight."""

@@ -110,6 +110,7 @@ class Placement:
         site = self.tied_site(tie, quantizer.spec, schedule)
         if site is None:
             quantizer.name = self.names.claim(name)
+            quantizer._rounds_again = self.save_codes and quantizer.is_weight
             quantizer.disable_fake_quant()
             self.sites.append(site := Site(quantizer.name, quantizer, [], schedule))
             if tie is not None:
