@@ -103,7 +103,8 @@ CALLS = {
 BUDGET = 7
 # These have not been brought within it, and must not get worse.
 CEILINGS = {
-    "bfloat16 with the mask, rows of 768, divide": 8.6,
-    "bfloat16 observe and fake-quant, rows of 4,096": 8.3,
-    "bfloat16 observe and fake-quant, groups of 32": 11.3,
+    "bfloat16 with the mask, rows of 768, divide": 8.2,
+    "bfloat16 observe and fake-quant, rows of 4,096": 7.8,
+    "bfloat16 observe and fake-quant, groups of 32": 10.8,
+    "float32 observe, fold and unfold, rows of 4,096, divide": 11.8,
 }
