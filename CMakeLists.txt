@@ -42,7 +42,7 @@ add_library(qk_cpu STATIC ${cpu_sources})
 target_link_libraries(qk_cpu PUBLIC qk_plan)
 
 function(add_isa name)
-  add_library(qk_${name} OBJECT csrc/cpu/kernels.cpp csrc/cpu/range_kernels.cpp)
+  add_library(qk_${name} OBJECT csrc/cpu/kernels.cpp csrc/cpu/block_kernels.cpp csrc/cpu/range_kernels.cpp)
   target_compile_definitions(qk_${name} PRIVATE QK_ISA=${name} QK_ISA_HEADER="cpu/isa/${name}.h")
   target_compile_options(qk_${name} PRIVATE ${ARGN})
   target_sources(qk_cpu PRIVATE $<TARGET_OBJECTS:qk_${name}>)

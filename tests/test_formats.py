@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from qk import _C
-from qk._formats import ELEMENT_TYPES, ROUNDINGS, Format
+from qk._formats import ELEMENT_TYPES, ROUNDINGS, AffineFormat
 from qk._ops.table import OPS
 from support import ROUNDINGS as SIX_MODES
 
@@ -27,8 +27,8 @@ def test_element_types():
 @pytest.mark.parametrize(
     "format",
     [
-        *map(Format.of, ELEMENT_TYPES),
-        Format.of(torch.int8, quant_min=-127, symmetric_zero_point=0, rounding="floor", divide=True),
+        *map(AffineFormat.of, ELEMENT_TYPES),
+        AffineFormat.of(torch.int8, quant_min=-127, symmetric_zero_point=0, rounding="floor", divide=True),
     ],
     ids=lambda format: format.name,
 )
@@ -36,11 +36,11 @@ def test_every_field_of_a_format_crosses_by_name(format):
     expected = {
         key: value for key, value in format._asdict().items() if key not in ("element", "axis", "block_size")
     }
-    assert _C.parse_format(format.name) == expected
+    assert _C.parse_affine_format(format.name) == expected
 
 
 def test_an_element_is_a_format_by_itself():
-    assert _C.parse_format("uint4") == _C.parse_format(Format.of(torch.uint4).name)
+    assert _C.parse_affine_format("uint4") == _C.parse_format(AffineFormat.of(torch.uint4).name)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import qk  # noqa: F401
-from qk._formats import Format
+from qk._formats import AffineFormat
 from support import (
     FLOATS,
     ROUNDINGS,
@@ -53,9 +53,9 @@ def assert_steps_as_reference(batches, granularity, step=None, **options):
         step.get("fake_quant_enabled"),
         {name: step[name] for name in ("rounding", "divide") if name in step},
     )
-    in_format = {name: value for name, value in options.items() if name in Format._fields}
+    in_format = {name: value for name, value in options.items() if name in AffineFormat._fields}
     beside_format = {name: value for name, value in options.items() if name not in in_format}
-    format = Format.of(torch.int32, **{"quant_min": -128, "quant_max": 127, **in_format, **rounding})
+    format = AffineFormat.of(torch.int32, **{"quant_min": -128, "quant_max": 127, **in_format, **rounding})
     fused, alone = (fresh(state_shape(batches[0], **granularity)) for _ in range(2))
     expected = [tensor.cpu().clone() for tensor in fused]
     for x in batches:

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from qk._formats import Format
+from qk._formats import AffineFormat
 from support import (
     FLOATS,
     assert_as_reference,
@@ -100,9 +100,9 @@ def test_the_codes_give_the_result_again(kernel_backend, shape, granularity, dty
 @pytest.mark.parametrize(
     "format",
     [
-        Format.of(torch.uint8),
-        Format.of(torch.int4, symmetric_zero_point=0, rounding="floor", divide=True),
-        Format.of(torch.int16, quant_min=1000, quant_max=1255),
+        AffineFormat.of(torch.uint8),
+        AffineFormat.of(torch.int4, symmetric_zero_point=0, rounding="floor", divide=True),
+        AffineFormat.of(torch.int16, quant_min=1000, quant_max=1255),
     ],
     ids=lambda format: format.name,
 )

@@ -1,7 +1,8 @@
 """The Triton back end.
 
-The formulas (requant, quant, training, ascend) know nothing of shapes. `elementwise` runs them over any
-granularity, and the few ops that do not fit it (cast_deq, the gradients and the observer) have kernels of
+The formulas (requant, quant, training, blocks, ascend) know nothing of shapes. `elementwise` runs them over any
+granularity, and the few ops that do not fit it (cast_deq, the gradients, the observer, the block
+formats' scans and packing) have kernels of
 their own, made from the same parts.
 """
 
@@ -11,12 +12,14 @@ from qk._ops.backends.kernels import Outputs
 from qk._ops.plan import Call
 
 from .ascend import ADD_DEQ_RELU, CAST_HALF, run_cast_deq
+from .block_ops import find_tensor_scale, restore_blocks, round_blocks
 from .elementwise import run_formula
 from .formula import Options, options_of
 from .lsq import run_lsq
 from .nest import nest_of
 from .observe_groups import observe_groups
 from .observe_rows import has_rows, observe_rows
+from .packing import run_packing
 from .parameters import like_scale
 from .quant import DEQUANT, QUANT, bounds_and_gate
 from .requant import REQUANT
@@ -72,5 +75,13 @@ def run(call: Call, outputs: Outputs) -> None:
                 options,
                 half_scale,
             )
+        case "tensor_scale" if outputs.result is not None:
+            find_tensor_scale(call, outputs.result)
+        case "block_fake_quant" | "block_quant":
+            round_blocks(call, outputs)
+        case "block_dequant":
+            restore_blocks(call, outputs)
+        case "pack" | "unpack":
+            run_packing(call, outputs)
         case _:
             raise NotImplementedError(f"qk.{call.op.name} has no Triton kernel")

@@ -15,10 +15,10 @@ import triton.language as tl
 from torch import Tensor
 
 from qk._ops import results
-from qk._ops.backends.kernels import Outputs
+from qk._ops.backends.kernels import Outputs, as_bytes
 from qk._ops.plan import Call
 
-from .formula import Formula, Options
+from .formula import Formula
 from .launch import ceil_div, launch, tile_side
 from .nest import Nest, nest_of
 from .parameters import Parameter, Parameters, look_up, parameters_of
@@ -215,11 +215,12 @@ def _tiling(nest: Nest, size: int) -> _Tiling:
 
 
 def run_formula(
-    call: Call, outputs: Outputs, formula: Formula, options: Options, *others: int | float | Parameter
+    call: Call, outputs: Outputs, formula: Formula, options: object, *others: int | float | Parameter
 ) -> None:
     """`formula.prepare` is given the call's parameters, and then `others`."""
-    nest, inputs = nest_of(call), tuple(call.inputs)
-    written = outputs.result, outputs.mask, outputs.codes, outputs.has_code
+    nest, inputs = nest_of(call), tuple(map(as_bytes, call.inputs))
+    result = None if outputs.result is None else as_bytes(outputs.result)
+    written = result, outputs.mask, outputs.codes, outputs.has_code
     streams = Streams(inputs, call.arguments.get("has_code"), *written)
     parameters = parameters_of(call, nest, *others)
     kernel, programs, geometry, shape = _tiling(nest, call.job.size)

@@ -11,6 +11,8 @@ import triton.language as tl
 from qk._ops.plan import Call, dtype_name
 from qk._ops.table import OPS
 
+from .minifloats import Minifloat
+
 # The ops' bool arguments, such as divide and relu. A kernel learns of its mask from its own arguments.
 _SWITCHES = {
     name for op in OPS.values() for name, value in op.defaults.items() if isinstance(value, bool)
@@ -33,6 +35,7 @@ class Options:
     clamps: bool  # and bounds for x
     update: str  # an observer's
     symmetric: bool
+    floats: Minifloat | None  # the element, unless it is an integer
     switched_on: tuple[str, ...]
 
     def __getattr__(self, name: str) -> bool:
@@ -54,6 +57,7 @@ def options_of(call: Call) -> Options:
         clamps=bool(call.clamp),
         update=job.update,
         symmetric=call.arguments.get("symmetric_zero_point") is not None,
+        floats=Minifloat.of(call.floats) if call.floats else None,
         switched_on=tuple(sorted(name for name in _SWITCHES if call.arguments.get(name))),
     )
 

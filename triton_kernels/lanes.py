@@ -7,6 +7,18 @@ import triton.language as tl
 
 INT32_MIN = tl.constexpr(-(2**31))
 INT32_MAX = tl.constexpr(2**31 - 1)
+INF = tl.constexpr(float("inf"))
+NAN_BITS = tl.constexpr(0x7FC00000)  # Triton takes a NaN constant, which never equals itself, to have changed
+
+
+@triton.jit
+def bits_of(value: tl.tensor) -> tl.tensor:
+    return value.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def as_float(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.float32, bitcast=True)
 
 
 @triton.jit

@@ -16,27 +16,17 @@ from qk._ops.plan import Call
 from .formula import Options
 from .launch import ceil_div, launch, tile_side
 from .nest import Nest
-from .observer import INF, Observer, ends_of, observer_of, step
+from .lanes import INF
+from .observer import Observer, ends_of, observer_of, step
 from .parameters import read_single
 from .quant import bounds_and_gate, prepare_fake_quant
-from .tile import MASK_BITS, flag_words, load, store
+from .tile import MASK_BITS, load, store, store_row_flags
 from .training import form_of_fake_quant
 from .words import pack, unpack
 
 _AREA = 2048  # of a tile
 _WIDTHS = (32, 128, 512, 2048)  # few, since each is compiled
 _LONGEST = 2**14  # so that the rows in progress fit in the L2 cache
-
-
-@triton.jit
-def _store_flags(
-    mask: tl.tensor, flags: tl.tensor, first: tl.tensor, exists: tl.tensor, left: tl.tensor
-) -> None:
-    """For a tile whose rows start at `first`, and have `left` elements from there on."""
-    WORDS: tl.constexpr = flags.shape[1] // MASK_BITS
-    column = tl.arange(0, WORDS)[None, :] * MASK_BITS
-    words = tl.reshape(flag_words(flags), (flags.shape[0], WORDS))
-    tl.store(mask + (first + column) // MASK_BITS, words, exists[:, None] & (column < left))
 
 
 @triton.jit
@@ -84,10 +74,10 @@ def fused_rows(
             y = APPLY((load(x, first + column, valid),), fields, OPTIONS)
             store(result, first + column, valid, y[0])
             if mask is not None:
-                _store_flags(mask, y[1], first + start, exists, length - start)
+                store_row_flags(mask, y[1], first + start, exists, length - start)
             if codes is not None:
                 store(codes, first + column, valid, y[2])
-                _store_flags(has_code, y[3], first + start, exists, length - start)
+                store_row_flags(has_code, y[3], first + start, exists, length - start)
             start += COLUMNS
 
 

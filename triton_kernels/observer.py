@@ -15,11 +15,10 @@ from torch import Tensor
 
 from qk._ops.plan import Call
 
-from .lanes import divide
+from .lanes import INF, divide
 from .parameters import Parameter, by_value, read_single, single
 from .rounding import round_float
 
-INF = tl.constexpr(math.inf)
 _LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
 
 

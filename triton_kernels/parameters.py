@@ -55,9 +55,9 @@ def axes_and_strides(nest: Nest) -> tuple[tuple[Axis, ...], list[Strides]]:
     return tuple(axes), [tuple(row[p] for row in rows) for p in range(len(nest[0].strides))]
 
 
-def like_scale(call: Call, tensor: Tensor) -> Parameter:
-    """One that is laid out as the call's scale."""
-    return Parameter(tensor, axes_and_strides(nest_of(call))[1][0])
+def like_scale(call: Call, tensor: Tensor, slot: int = 0) -> Parameter:
+    """One that is laid out as the call's scale, or as another of its job's parameters."""
+    return Parameter(tensor, axes_and_strides(nest_of(call))[1][slot])
 
 
 def parameters_of(call: Call, nest: Nest, *others: int | float | Parameter) -> Parameters:

@@ -7,6 +7,7 @@ import triton.language as tl
 
 from qk._ops.plan import Call
 
+from . import minifloats
 from .formula import Formula
 from .lanes import clamp, divide
 from .parameters import Parameter, by_value, single
@@ -34,9 +35,12 @@ def _prepare_quant(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tuple:
 def _quant(inputs: tl.tuple, fields: tl.tuple, OPTIONS: tl.constexpr) -> tl.tuple:
     factor, zero_point, lowest, highest = fields
     t = over_scale(inputs[0], factor, OPTIONS)
-    # No zero point brings a value back from beyond 2^32.
-    t = tl.where(t == t, clamp(t, -(2.0**32), 2.0**32), 0.0)
-    return clamp(round_float(t, OPTIONS.rounding).to(tl.int64) + zero_point, lowest, highest), True
+    if OPTIONS.floats is not None:
+        return minifloats.code_of(t, OPTIONS.floats), True
+    else:
+        # No zero point brings a value back from beyond 2^32.
+        t = tl.where(t == t, clamp(t, -(2.0**32), 2.0**32), 0.0)
+        return clamp(round_float(t, OPTIONS.rounding).to(tl.int64) + zero_point, lowest, highest), True
 
 
 @triton.jit
@@ -48,7 +52,10 @@ def _prepare_dequant(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tuple:
 @triton.jit
 def _dequant(inputs: tl.tuple, fields: tl.tuple, OPTIONS: tl.constexpr) -> tl.tuple:
     scale, zero_point = fields
-    return (inputs[0].to(tl.int64) - zero_point).to(OPTIONS.real) * scale, True
+    if OPTIONS.floats is not None:
+        return minifloats.value_of(inputs[0], OPTIONS.floats) * scale, True
+    else:
+        return (inputs[0].to(tl.int64) - zero_point).to(OPTIONS.real) * scale, True
 
 
 def bounds_and_gate(call: Call) -> tuple[Parameter, ...]:
@@ -103,10 +110,13 @@ def count_steps(t: tl.tensor, fields: tl.tuple, OPTIONS: tl.constexpr) -> tl.tup
 
     Going through the level, and not clamping R(t) itself, turns -0 into the +0 that an integer would give.
     """
-    zero_point, lowest, highest = fields[2:5]
-    level = round_float(t, OPTIONS.rounding) + zero_point
-    clamped = clamp(level, lowest, highest)
-    return tl.where(t == t, clamped - zero_point, t), clamped == level
+    if OPTIONS.floats is not None:
+        return minifloats.cast(t, OPTIONS.floats, False)
+    else:
+        zero_point, lowest, highest = fields[2:5]
+        level = round_float(t, OPTIONS.rounding) + zero_point
+        clamped = clamp(level, lowest, highest)
+        return tl.where(t == t, clamped - zero_point, t), clamped == level
 
 
 @triton.jit

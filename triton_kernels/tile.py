@@ -89,6 +89,17 @@ def store_flags(mask: tl.tensor, tile: Tile, flags: tl.tensor, WHOLE: tl.constex
 
 
 @triton.jit
+def store_row_flags(
+    mask: tl.tensor, flags: tl.tensor, first: tl.tensor, exists: tl.tensor, left: tl.tensor
+) -> None:
+    """For a tile whose rows start at `first`, and have `left` elements from there on."""
+    WORDS: tl.constexpr = flags.shape[1] // MASK_BITS
+    column = tl.arange(0, WORDS)[None, :] * MASK_BITS
+    words = tl.reshape(flag_words(flags), (flags.shape[0], WORDS))
+    tl.store(mask + (first + column) // MASK_BITS, words, exists[:, None] & (column < left))
+
+
+@triton.jit
 def load_flags(
     mask: tl.tensor, tile: Tile, ROWS: tl.constexpr, COLUMNS: tl.constexpr, WHOLE: tl.constexpr
 ) -> tl.tensor:

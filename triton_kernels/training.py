@@ -9,12 +9,8 @@ from qk._ops.backends.kernels import Outputs
 from qk._ops.plan import Call
 
 from .formula import Formula
-from .lanes import divide
+from .lanes import NAN_BITS, as_float, divide
 from .quant import FAKE_QUANT, fake_quant_and_steps, gated, prepare_fake_quant
-
-_NAN_BITS = tl.constexpr(
-    0x7FC00000
-)  # Triton takes a NaN constant, which never equals itself, to have changed
 
 
 @triton.jit
@@ -45,7 +41,7 @@ def _prepare_decode(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tuple:
 def _decode(inputs: tl.tuple, fields: tl.tuple, OPTIONS: tl.constexpr) -> tl.tuple:
     code, has_code = inputs
     scale, zero_point = fields
-    nan = tl.full((), _NAN_BITS, tl.int32).to(tl.float32, bitcast=True)
+    nan = as_float(tl.full((), NAN_BITS, tl.int32))
     return tl.where(has_code, (code - zero_point).to(tl.float32) * scale, nan), True
 
 

@@ -19,12 +19,14 @@ enum class DType : uint8_t {
   kBFloat16,
   kFloat32,
   kFloat64,
+  // Kernels read and write these as bytes.
+  kFloat8E4M3,
+  kFloat8E5M2,
+  kFloat8E8M0,
   // No op takes the rest. They are here so that an error can name them.
   kBool,
   kComplex64,
   kComplex128,
-  kFloat8E4M3,
-  kFloat8E5M2,
   kOther,
 };
 
@@ -56,7 +58,11 @@ QK_INLINE decltype(auto) visit_dtype(DType dtype, Visitor&& visit) {
   // clang-format on
 }
 
+QK_INLINE bool is_float8(DType dtype) { return dtype >= DType::kFloat8E4M3 && dtype <= DType::kFloat8E8M0; }
+QK_INLINE DType as_kernels_see(DType dtype) { return is_float8(dtype) ? DType::kUInt8 : dtype; }
+
 QK_INLINE int size_of(DType dtype) {
+  dtype = as_kernels_see(dtype);
   return dtype == DType::kNone ? 0 : visit_dtype(dtype, [](auto value) { return int{sizeof value}; });
 }
 

@@ -2,6 +2,7 @@
 //
 // An ElementType is the value, which ops take by name and Python reads from the table here. A class such as
 // Integers is the arithmetic of a family of them, and quant, dequant and fake_quant are templates over it.
+// minifloat.h has the table of the floats.
 #pragma once
 
 #include <string_view>
@@ -75,7 +76,7 @@ class Integers {
 
   // q - zero_point, formed in the zero point's type, which must hold it exactly.
   template <class Difference>
-  static QK_INLINE auto decode(auto q, Difference zero_point) {
+  QK_INLINE auto decode(auto q, Difference zero_point) const {
     return convert<Real>(convert<Lane<Difference>>(q) - zero_point);
   }
 
@@ -98,6 +99,25 @@ class Integers {
   Rounding rounding_;
   int32_t quant_min_, quant_max_;
   Real lowest_ = Real(quant_min_), highest_ = Real(quant_max_);
+};
+
+// The same for floats of 8 bits or fewer. They have no zero point, and always round to nearest even.
+class Floats : Minifloats {
+ public:
+  using Real = float;
+
+  QK_INLINE explicit Floats(const Options& o) : Minifloats(o.minifloat) {}
+
+  template <bool>
+  static QK_INLINE int32_t prepare(int32_t) {
+    return 0;
+  }
+  template <bool>
+  QK_INLINE auto encode(auto t, auto) const {
+    return code_of(t);
+  }
+  QK_INLINE auto decode(auto code, auto) const { return value_of(code); }
+  QK_INLINE auto round_trip(auto t, auto) const { return cast(t); }
 };
 
 }  // namespace qk

@@ -1,5 +1,5 @@
 // The two 16-bit float formats, held as bits in the low half of an int32. Both round to nearest even.
-// These are for the scalar back end and the host. Vector ISAs and GPUs have their own conversions.
+// Vector ISAs and GPUs have their own conversions for a tensor's elements.
 #pragma once
 
 #include "core/lanes.h"
@@ -35,6 +35,25 @@ QK_INLINE int32_t to_float16(double value) {
   const int64_t exponent = at_least((reinterpret<int64_t>(magnitude) >> 52) - 1023, int64_t{-14});
   const double units = nearest_even(magnitude * reinterpret<double>((1023 + 10 - exponent) << 52));
   return sign | (static_cast<int32_t>((exponent + 14) << 10) + static_cast<int32_t>(units));
+}
+
+// The nearest value of each, still in float32.
+QK_INLINE float nearest_bfloat16(float value) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(value), "f"(0.0f));
+  return reinterpret<float>(pair);
+#else
+  return from_bfloat16(to_bfloat16(value));
+#endif
+}
+QK_INLINE float nearest_float16(float value) {
+#ifdef __CUDA_ARCH__
+  asm("{.reg .f16 half; cvt.rn.f16.f32 half, %0; cvt.f32.f16 %0, half;}" : "+f"(value));
+  return value;
+#else
+  return from_float16(to_float16(value));
+#endif
 }
 
 }  // namespace qk

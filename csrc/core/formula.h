@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/ascend.h"
+#include "core/blocks.h"
 #include "core/job.h"
 #include "core/quant.h"
 #include "core/requant.h"
@@ -24,13 +25,16 @@ void visit_forms(const Job& job, Visitor&& visit) {
   const bool float64 = job.streams.in_dtype == DType::kFloat64 || job.streams.out_dtype == DType::kFloat64;
   switch (job.op) {
     case Op::kQuant:
+      if (job.options.is_float) return visit(Forms<Quant<Floats, true>>{});
       if (float64) return visit(Forms<Quant<Integers<double>, true>>{});
       return visit(Forms<Quant<Integers<float>, false>, Quant<Integers<float>, true>>{});
     case Op::kDequant:
+      if (job.options.is_float) return visit(Forms<Dequant<Floats, int32_t>>{});
       if (float64) return visit(Forms<Dequant<Integers<double>, double>>{});
       return visit(Forms<Dequant<Integers<float>, int32_t>, Dequant<Integers<float>, double>>{});
     case Op::kObserve:
     case Op::kFakeQuant:
+      if (job.options.is_float) return visit(Forms<FakeQuant<Floats>>{});
       if (job.streams.codes) return visit(Forms<FakeQuantWithCodes<Integers<float>>>{});
       if (job.options.folds) return visit(Forms<FoldedFakeQuant<Integers<float>>>{});
       return float64 ? visit(Forms<FakeQuant<Integers<double>>>{})
@@ -47,6 +51,16 @@ void visit_forms(const Job& job, Visitor&& visit) {
       return visit(Forms<CastHalf>{});
     case Op::kAddDeqRelu:
       return visit(Forms<AddDeqRelu>{});
+    case Op::kBlockFakeQuant:
+      return visit(Forms<BlockFakeQuant>{});
+    case Op::kBlockQuant:
+      return visit(Forms<BlockQuant>{});
+    case Op::kBlockDequant:
+      return visit(Forms<BlockDequant>{});
+    case Op::kTensorScale:
+    case Op::kPack:
+    case Op::kUnpack:
+      return;  // these are not element by element
     case Op::kRequant:
       break;
   }
@@ -98,7 +112,8 @@ concept Encoding = kIs<FakeQuantWithCodes, Formula>;
 template <class Formula>
 concept Folding = kIs<FoldedFakeQuant, Formula>;
 template <class Formula>
-concept Gated = kIs<FakeQuant, Formula> || Encoding<Formula> || Folding<Formula>;
+concept Gated = kIs<FakeQuant, Formula> || Encoding<Formula> || Folding<Formula> ||
+                std::is_same_v<Formula, BlockFakeQuant>;
 
 template <class Result>
 concept HasFlag = requires(Result result) { result.inside; };

@@ -4,6 +4,7 @@
 #include "core/dtype.h"
 #include "core/nest.h"
 #include "core/observer.h"
+#include "core/packing.h"
 
 namespace qk {
 
@@ -19,7 +20,16 @@ enum class Op : uint8_t {
   kCastDeq,
   kCastHalf,
   kAddDeqRelu,
+  kTensorScale,
+  kBlockFakeQuant,
+  kBlockQuant,
+  kBlockDequant,
+  kPack,
+  kUnpack,
 };
+
+// These find the range of each block first, unless it is given.
+QK_INLINE bool scans_blocks(Op op) { return op >= Op::kTensorScale && op <= Op::kBlockQuant; }
 
 // cast_deq can write each 16 results to one half of a 32-byte block.
 enum class HalfBlock : uint8_t { kNo, kLow, kHigh };
@@ -64,8 +74,26 @@ struct Parameter {
 struct Observation {
   Observer observer;
   Parameter enabled, eps;
-  int64_t groups = 0;
+  int64_t groups = 0;  // or a block format's blocks
   ObserverState state;
+};
+
+// Where block_quant puts each block's scale and offset. They are laid out as params[0] and params[1].
+struct BlockResults {
+  void *scale = nullptr, *offset = nullptr;
+  DType scale_dtype = DType::kNone, offset_dtype = DType::kNone;
+
+  BlockResults from(int64_t block) const {
+    const auto at = [&](void* array, DType dtype) {
+      return array ? static_cast<char*>(array) + block * size_of(dtype) : nullptr;
+    };
+    return {at(scale, scale_dtype), at(offset, offset_dtype), scale_dtype, offset_dtype};
+  }
+};
+
+struct BlockWork : BlockResults {
+  bool has_ranges = false;          // in params[0] and params[1]; otherwise those have only their strides
+  bool lacks_tensor_scale = false;  // it is to be found, and put in params[2], before the job runs
 };
 
 struct Job {
@@ -81,6 +109,15 @@ struct Job {
   // fake_quant's switch, where the host cannot read it. If there is one, it decides options.bypass.
   Parameter gate;
   Observation observation;
+  BlockWork blocks;
+  Packing packing;
+  DType float8 = DType::kNone;  // the result's dtype, if it is one that kernels see as bytes
+
+  DType result_dtype() const { return float8 == DType::kNone ? streams.out_dtype : float8; }
+  void set_result_dtype(DType dtype) {
+    streams.out_dtype = as_kernels_see(dtype);
+    float8 = is_float8(dtype) ? dtype : DType::kNone;
+  }
 
   void read_observed_parameters() {
     params[0] = {observation.state.scale, DType::kFloat32};

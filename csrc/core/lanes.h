@@ -17,6 +17,13 @@
 #define QK_INLINE inline  // the loops are [[gnu::flatten]], which always_inline would stop short
 #endif
 
+// For a template that a GPU gives types of its own.
+#ifdef __CUDACC__
+#define QK_DEVICE __device__
+#else
+#define QK_DEVICE
+#endif
+
 // Inlines everything that a function calls. With sanitizers' checks in it, that takes minutes to compile.
 #ifdef __SANITIZE_ADDRESS__
 #define QK_FLATTEN
@@ -102,6 +109,7 @@ QK_INLINE T nearest_even(T value) {
 }
 // For a value that int32 can hold.
 QK_INLINE int32_t nearest_int32(float value) { return static_cast<int32_t>(nearest_even(value)); }
+QK_INLINE float abs(float value) { return std::fabs(value); }
 template <std::floating_point T>
 QK_INLINE T floor(T value) {
   return std::floor(value);
@@ -128,9 +136,9 @@ QK_INLINE Lanes clamp(Lanes value, Bound lowest, Bound highest) {
   return at_most(at_least(value, lowest), highest);
 }
 
-// `magnitude`, which is positive, with the sign of `sign`.
-template <class F>
-QK_INLINE F with_sign_of(F sign, Lane<F> magnitude) {
+// `magnitude`, which is positive, with the sign of `sign`. It is one number, or has the same lanes.
+template <class F, class Magnitude>
+QK_INLINE F with_sign_of(F sign, Magnitude magnitude) {
   using Real = Lane<F>;
   using Bits = std::conditional_t<sizeof(Real) == 4, int32_t, int64_t>;
   const auto sign_bit = reinterpret<Bits>(sign) & reinterpret<Bits>(-Real{0});

@@ -28,6 +28,12 @@ struct Range {
     merge({finite, finite});
   }
 
+  // Takes in any x, with NaN as +infinity. Which of -0 and +0 is kept depends on their order.
+  QK_INLINE void include_any(F x) {
+    const F ordered = lesser_number(x, F(INFINITY));
+    merge({ordered, ordered});
+  }
+
   // The range of the same values, each times the gain. Rounding keeps their order, so only the ends count.
   QK_INLINE Range times(F gain) const {
     Range products = empty();

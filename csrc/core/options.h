@@ -1,6 +1,8 @@
 // What a formula needs to know that is the same for every element of a call.
 #pragma once
 
+#include "core/format.h"
+#include "core/minifloat.h"
 #include "core/rounding.h"
 
 namespace qk {
@@ -42,6 +44,9 @@ struct Options {
   int32_t quant_min = 0;
   int32_t quant_max = 0;
   Constant clamp_min, clamp_max;
+  bool is_float = false;  // the elements are `minifloat`s, and not the integers from quant_min to quant_max
+  Minifloat minifloat;
+  FormatOptions format;
 };
 
 // A call is "narrow" if its zero points and bounds lie within +-kNarrow, as all of 8 and 16 bits do. Most

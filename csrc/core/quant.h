@@ -78,15 +78,18 @@ class Dequant {
     visit(p.zero_point...);
   }
 
-  QK_INLINE explicit Dequant(const Options&) {}
+  QK_INLINE explicit Dequant(const Options& o) : element_(o) {}
 
   QK_INLINE Params<Scalar> prepare(Real scale, int32_t zero_point) const {
     return {scale, Difference(zero_point)};
   }
 
   QK_INLINE auto operator()(auto x, const auto& p) const {
-    return Element::decode(x, p.zero_point) * p.scale;
+    return element_.decode(x, p.zero_point) * p.scale;
   }
+
+ private:
+  Element element_;
 };
 
 // fake_quant's bounds and zero points lie within +-kFakeQuantLimit, so all that matters is exact in float32.

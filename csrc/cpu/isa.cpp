@@ -11,12 +11,16 @@
 
 namespace qk::cpu {
 
-// clang-format off
-namespace avx512 { void run_items(const Work&, int64_t, int64_t); extern const RangeKernels kRangeKernels; }
-namespace avx2 { void run_items(const Work&, int64_t, int64_t); extern const RangeKernels kRangeKernels; }
-namespace neon { void run_items(const Work&, int64_t, int64_t); extern const RangeKernels kRangeKernels; }
-namespace scalar { void run_items(const Work&, int64_t, int64_t); extern const RangeKernels kRangeKernels; }
-// clang-format on
+#define QK_DECLARE_ISA(name)                     \
+  namespace name {                               \
+  void run_items(const Work&, int64_t, int64_t); \
+  void round_runs(const Job&, int64_t, int64_t); \
+  extern const RangeKernels kRangeKernels;       \
+  }
+QK_DECLARE_ISA(avx512)
+QK_DECLARE_ISA(avx2)
+QK_DECLARE_ISA(neon)
+QK_DECLARE_ISA(scalar)
 
 namespace {
 
@@ -48,19 +52,20 @@ std::atomic<const Isa*>& active() {
 std::span<const Isa> isas() {
   static const Isa all[] = {
 #ifdef __x86_64__
-      {"avx512", avx512::run_items, &avx512::kRangeKernels,
+      {"avx512", avx512::run_items, avx512::round_runs, &avx512::kRangeKernels,
        has_avx512() ? "" : "this processor lacks AVX-512 F, DQ, BW or VL"},
-      {"avx2", avx2::run_items, &avx2::kRangeKernels, has_avx2() ? "" : "this processor lacks AVX2 or F16C"},
+      {"avx2", avx2::run_items, avx2::round_runs, &avx2::kRangeKernels,
+       has_avx2() ? "" : "this processor lacks AVX2 or F16C"},
 #else
-      {"avx512", nullptr, nullptr, "it needs an x86-64 processor"},
-      {"avx2", nullptr, nullptr, "it needs an x86-64 processor"},
+      {"avx512", nullptr, nullptr, nullptr, "it needs an x86-64 processor"},
+      {"avx2", nullptr, nullptr, nullptr, "it needs an x86-64 processor"},
 #endif
 #ifdef __aarch64__
-      {"neon", neon::run_items, &neon::kRangeKernels, ""},
+      {"neon", neon::run_items, neon::round_runs, &neon::kRangeKernels, ""},
 #else
-      {"neon", nullptr, nullptr, "it needs an AArch64 processor"},
+      {"neon", nullptr, nullptr, nullptr, "it needs an AArch64 processor"},
 #endif
-      {"scalar", scalar::run_items, &scalar::kRangeKernels, ""},
+      {"scalar", scalar::run_items, scalar::round_runs, &scalar::kRangeKernels, ""},
   };
   return all;
 }

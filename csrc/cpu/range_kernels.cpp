@@ -1,5 +1,5 @@
-// An observer's inner loops. Like kernels.cpp, this is compiled once for each ISA, and all that it emits must
-// lie in that ISA's namespace.
+// The inner loops of ranges.h. Like kernels.cpp, this is compiled once for each ISA, and all that it emits
+// must lie in that ISA's namespace.
 //
 // Taking a value in twice changes no range. So a stretch that is no multiple of the vector's length ends with
 // a vector that overlaps the one before.
@@ -13,26 +13,32 @@
 namespace qk::cpu::QK_ISA {
 namespace {
 
-using Floats = Vec<float>;
+using Lanes = Vec<float>;
 
 // x as float32, kLanes elements at a time or singly.
-template <DType kDType>
+template <DType kDType, bool kFiniteOnly>
 struct Input {
   const void* data;
 
-  QK_INLINE Floats lanes(int64_t at) const {
+  QK_INLINE Lanes lanes(int64_t at) const {
     if constexpr (kDType == DType::kFloat64) return convert<float>(load_input<double>(data, kDType, at));
     return load_input<float>(data, kDType, at);
   }
   QK_INLINE void prefetch(int64_t at) const { prefetch_step(data, kDType, at); }
   QK_INLINE float element(int64_t at) const { return read_parameter<float>(data, kDType, at); }
+  static QK_INLINE void include(auto& range, auto x) {
+    kFiniteOnly ? range.include(x) : range.include_any(x);
+  }
 };
 
-QK_INLINE void visit_input(const void* x, DType dtype, auto visit) {
-  if (dtype == DType::kFloat32) return visit(Input<DType::kFloat32>{x});
-  if (dtype == DType::kBFloat16) return visit(Input<DType::kBFloat16>{x});
-  if (dtype == DType::kFloat16) return visit(Input<DType::kFloat16>{x});
-  visit(Input<DType::kFloat64>{x});
+QK_INLINE void visit_input(Scanned x, auto visit) {
+  const auto as = [&]<DType kDType>() {
+    x.finite_only ? visit(Input<kDType, true>{x.data}) : visit(Input<kDType, false>{x.data});
+  };
+  if (x.dtype == DType::kFloat32) return as.template operator()<DType::kFloat32>();
+  if (x.dtype == DType::kBFloat16) return as.template operator()<DType::kBFloat16>();
+  if (x.dtype == DType::kFloat16) return as.template operator()<DType::kFloat16>();
+  visit(Input<DType::kFloat64, true>{x.data});
 }
 
 // For a length of kLanes or more.
@@ -44,13 +50,13 @@ QK_INLINE void for_each_vector(int64_t length, auto visit) {
 QK_INLINE Range<float> range_of_run(auto x, int64_t begin, int64_t length) {
   if (length < kLanes) {
     auto range = Range<float>::empty();
-    for (int64_t i = 0; i < length; ++i) range.include(x.element(begin + i));
+    for (int64_t i = 0; i < length; ++i) x.include(range, x.element(begin + i));
     return range;
   }
-  auto lanes = Range<Floats>::empty();
+  auto lanes = Range<Lanes>::empty();
   for_each_vector(length, [&](int64_t at) {
     x.prefetch(begin + at + kLookahead);
-    lanes.include(x.lanes(begin + at));
+    x.include(lanes, x.lanes(begin + at));
   });
   return {fold(lanes.min, [](auto a, auto b) { return a < b ? a : b; }),
           fold(lanes.max, [](auto a, auto b) { return a > b ? a : b; })};
@@ -62,27 +68,26 @@ QK_INLINE void merge_into(Range<float*> ranges, int64_t index, Range<float> rang
   ranges.max[index] = range.max;
 }
 
-QK_FLATTEN void include_cells(const void* data, DType dtype, int64_t cells, int64_t run, Range<float*> ranges,
+QK_FLATTEN void include_cells(Scanned input, int64_t cells, int64_t run, Range<float*> ranges,
                               int64_t stride) {
-  visit_input(data, dtype, [&](auto x) {
+  visit_input(input, [&](auto x) {
     for (int64_t cell = 0; cell < cells; ++cell)
       merge_into(ranges, cell * stride, range_of_run(x, cell * run, run));
   });
 }
 
-QK_FLATTEN void include_columns(const void* data, DType dtype, int64_t rows, int64_t width,
-                                Range<float*> ranges) {
+QK_FLATTEN void include_columns(Scanned input, int64_t rows, int64_t width, Range<float*> ranges) {
   constexpr int64_t kRows = 8;  // few enough streams for the prefetchers to follow
-  visit_input(data, dtype, [&](auto x) {
+  visit_input(input, [&](auto x) {
     if (width < kLanes) {
       for (int64_t i = 0; i < rows * width; ++i) merge_into(ranges, i % width, range_of_run(x, i, 1));
       return;
     }
     for (int64_t first = 0; first < rows; first += kRows) {
       for_each_vector(width, [&](int64_t column) {
-        Range<Floats> lanes{load(ranges.min + column), load(ranges.max + column)};
+        Range<Lanes> lanes{load(ranges.min + column), load(ranges.max + column)};
         for (int64_t row = first; row < qk::at_most(first + kRows, rows); ++row) {
-          lanes.include(x.lanes(row * width + column));
+          x.include(lanes, x.lanes(row * width + column));
         }
         store(ranges.min + column, lanes.min);
         store(ranges.max + column, lanes.max);

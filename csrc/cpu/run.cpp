@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "cpu/blocks.h"
 #include "cpu/isa.h"
 #include "cpu/observe.h"
+#include "cpu/pack.h"
 #include "cpu/partials.h"
 
 namespace qk::cpu {
@@ -19,6 +21,12 @@ void run_in_parallel(const Work& work, int64_t begin, int64_t end, const Threads
 void run(const Job& job, const Threads& threads) {
   if (job.size == 0) return;
   if (job.op == Op::kObserve) return observe(job, threads);
+  if (scans_blocks(job.op)) return run_blocks(job, threads);
+  if (job.op == Op::kPack || job.op == Op::kUnpack) return run_packing(job, threads);
+  run_formula(job, threads);
+}
+
+void run_formula(const Job& job, const Threads& threads) {
   const Cells cells(job);
   const Schedule schedule(job, cells);
   if (job.op != Op::kLsq) {

@@ -34,4 +34,7 @@ inline constexpr Threads kOneThread = {[] { return 1; },
 
 void run(const Job& job, const Threads& threads);
 
+// The part of that which goes element by element, for a job that has all of its parameters.
+void run_formula(const Job& job, const Threads& threads);
+
 }  // namespace qk::cpu

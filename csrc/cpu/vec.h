@@ -121,6 +121,8 @@ QK_INLINE Vec<To> convert(Vec<From> v) {
   });
 }
 
+QK_INLINE Vec<float> abs(Vec<float> v) { return reinterpret<float>(reinterpret<int32_t>(v) & INT32_MAX); }
+
 QK_INLINE Vec<int32_t> nearest_int32(Vec<float> v) {
   return each<int32_t>([&](int i) { return isa::nearest_int32(v.r[i]); });
 }
@@ -169,6 +171,17 @@ QK_INLINE void store(Stored* to, Vec<T> v) {
   }
 }
 
+// A NaN stays one unless its low half is set, which neither a bfloat16 nor arithmetic on one can bring about.
+QK_INLINE Vec<float> nearest_bfloat16(Vec<float> v) {
+  const auto bits = reinterpret<uint32_t>(v);
+  return reinterpret<float>((bits + 0x7FFFu + (bits >> 16 & 1u)) & 0xFFFF0000u);
+}
+QK_INLINE Vec<float> nearest_float16(Vec<float> v) {
+  Float16 halves[kLanes];
+  store(halves, v);
+  return load(halves);
+}
+
 // To aligned memory, around the cache. Other threads see it after finish_streaming().
 QK_INLINE void stream(float* to, Vec<float> v) {
 #pragma GCC unroll 8
@@ -204,6 +217,46 @@ QK_INLINE T fold(Vec<T> v, auto combine) {
 #pragma GCC unroll 8
   for (int i = 1; i < v.kRegisters; ++i) r = combine(r, v.r[i]);
   return fold_lanes<kCount / 2>(r, combine, std::make_index_sequence<kCount>{})[0];
+}
+
+// Each of v's kParts equal parts as one register, in no set order.
+template <int kParts, class T>
+QK_INLINE void fold_parts(Vec<T> v, Register<T>* to, auto combine) {
+  constexpr int kEach = Vec<T>::kRegisters / kParts;
+#pragma GCC unroll 8
+  for (int i = 0; i < v.kRegisters; ++i) to[i / kEach] = i % kEach ? combine(to[i / kEach], v.r[i]) : v.r[i];
+}
+
+// Lane i of the result is the fold of from[i], for i below kCount. Two registers are folded into one at each
+// step: each keeps half of its lanes, and hands the other half across. That costs four operations a register,
+// where folding each alone would cost two for every halving.
+template <size_t kCount, class R, size_t... kLane>
+QK_INLINE R fold_across(const R* from, auto combine, std::index_sequence<kLane...> lanes) {
+  if constexpr (kCount == 1) {
+    return *from;
+  } else {
+    constexpr size_t kHalf = kCount / 2, kOther = sizeof...(kLane);
+    const R a = fold_across<kHalf>(from, combine, lanes),
+            b = fold_across<kHalf>(from + kHalf, combine, lanes);
+    const R kept = __builtin_shufflevector(a, b, (kLane & kHalf ? kLane + kOther : kLane)...);
+    const R handed = __builtin_shufflevector(a, b, (kLane & kHalf ? kLane : kLane + kOther)...);
+    return combine(kept, __builtin_shufflevector(handed, handed, (kLane ^ kHalf)...));
+  }
+}
+
+// The same for kLanes registers.
+template <class T>
+QK_INLINE Vec<T> fold_each(const Register<T>* from, auto combine) {
+  constexpr size_t kCount = Vec<T>::kPerRegister;
+  return each<T>([&](int i) {
+    return fold_across<kCount>(from + i * kCount, combine, std::make_index_sequence<kCount>{});
+  });
+}
+
+// values[k] in every lane of part k.
+template <int kParts, class T>
+QK_INLINE Vec<T> spread(const T* values) {
+  return each<T>([&](int i) { return values[i * kParts / Vec<T>::kRegisters] - Register<T>{}; });
 }
 
 // table[indices[lane]], where each index equals the one before or exceeds it by 1. One register's worth of

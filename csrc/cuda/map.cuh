@@ -113,7 +113,7 @@ __device__ __forceinline__ void take_turns(const MapArguments& a, const Options&
 #pragma unroll 1
     for (; tile.has_row(0); tile.advance()) map_tile<Facts>(Formula(known), a.streams, tile, params_at);
   };
-  if constexpr (Gated<Formula>) {
+  if constexpr (Gated<Formula> && !std::is_base_of_v<Blocks, Formula>) {
     visit_switches<Facts::kNearest && !Folding<Formula>>(options, turns);
   } else {
     turns(options);

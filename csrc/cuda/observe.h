@@ -13,4 +13,7 @@ void observe_rows(const Job& job, Stream stream);
 int64_t observe_workspace_bytes(const Job& job);
 void observe_groups(const Job& job, void* workspace, Stream stream);
 
+// The same kernels and workspace, for a block format. They put each block's range in `ranges`.
+void find_ranges(const Job& job, Range<float*> ranges, void* workspace, Stream stream);
+
 }  // namespace qk::cuda

@@ -1,4 +1,5 @@
-// Observes groups of any shape: a whole tensor, channels on any axis, or tiles.
+// Observes groups of any shape: a whole tensor, channels on any axis, or tiles. Or it only finds their
+// ranges, with the values that are not finite, for a block format.
 
 #include "cuda/chunks.cuh"
 #include "cuda/observe.h"
@@ -19,12 +20,20 @@ struct Groups {
   Chunks chunks;
   int bundle_shift;        // a bundle has 2^bundle_shift groups
   Range<float>* partials;  // [group][chunk]
+  Range<float*> ranges;    // null for an observer
+
+  __device__ bool is_off() const { return !ranges.min && !observation.enabled.is_set(); }
 
   __device__ __forceinline__ void update(int64_t group, Range<float> batch) const {
     const int64_t bundle = group >> bundle_shift;
     int64_t offset;
     parameters.locate<1>(reduction.origin(bundle) * reduction.per_member + group - (bundle << bundle_shift),
                          &offset);
+    if (ranges.min) {
+      ranges.min[offset] = batch.min;
+      ranges.max[offset] = batch.max;
+      return;
+    }
     const ObserverState state = observation.state.from(offset);
     if (state.gain) batch = batch.times(*state.gain);
     store_state(state,
@@ -32,10 +41,10 @@ struct Groups {
   }
 };
 
-template <class Stored, int kCount>
+template <class Stored, int kCount, bool kFiniteOnly>
 __global__ void __launch_bounds__(kBlockThreads, kLeastResidentBlocks)
     range_chunks(const __grid_constant__ Groups a) {
-  if (!a.observation.enabled.is_set()) return;
+  if (a.is_off()) return;
   const Chunks::Share share = a.chunks.share();
 
   Range<float> ranges[kCount];  // by place in the unit
@@ -46,7 +55,9 @@ __global__ void __launch_bounds__(kBlockThreads, kLeastResidentBlocks)
         share.group, a.reduction.origin(share.group), share.first, share.step,
         [&](auto position) { return static_cast<const Unit<Stored, kCount>*>(a.x)[position]; },
         [&](auto, const Unit<Stored, kCount>& unit) {
-          for (int i = 0; i < kCount; ++i) ranges[i].include(float(unit.at(i)));
+          for (int i = 0; i < kCount; ++i) {
+            kFiniteOnly ? ranges[i].include(float(unit.at(i))) : ranges[i].include_any(float(unit.at(i)));
+          }
         });
   }
 
@@ -66,7 +77,7 @@ __global__ void __launch_bounds__(kBlockThreads, kLeastResidentBlocks)
 }
 
 __global__ void __launch_bounds__(kBlockThreads) range_groups(const __grid_constant__ Groups a) {
-  if (!a.observation.enabled.is_set()) return;
+  if (a.is_off()) return;
   a.chunks.merge(a.partials, a.observation.groups, Range<float>::empty(),
                  [&](int64_t group, Range<float> batch) { a.update(group, batch); });
 }
@@ -87,6 +98,21 @@ Groups plan_groups(const Job& job) {
           std::countr_zero<unsigned>(bundle)};
 }
 
+template <bool kFiniteOnly>
+void reduce(const Job& job, Range<float*> ranges, void* workspace, Stream stream) {
+  Groups groups = plan_groups(job);
+  groups.partials = static_cast<Range<float>*>(workspace);
+  groups.ranges = ranges;
+  const auto kernel = visit_floats(job.streams.in_dtype, [&]<class Stored>(Stored) {
+    constexpr bool kAsObserver = kFiniteOnly || sizeof(Stored) == 8;  // no format takes float64
+    return groups.reduction.per_member > 1 ? range_chunks<Stored, kPerUnit<Stored>, kAsObserver>
+                                           : range_chunks<Stored, 1, kAsObserver>;
+  });
+  launch_warps(kernel, groups.chunks.warps(), stream, groups);
+  if (groups.chunks.count() == 1) return;
+  launch_warps(range_groups, groups.chunks.merging_warps(job.observation.groups), stream, groups);
+}
+
 }  // namespace
 
 int64_t observe_workspace_bytes(const Job& job) {
@@ -95,14 +121,11 @@ int64_t observe_workspace_bytes(const Job& job) {
 }
 
 void observe_groups(const Job& job, void* workspace, Stream stream) {
-  Groups groups = plan_groups(job);
-  groups.partials = static_cast<Range<float>*>(workspace);
-  const auto kernel = visit_floats(job.streams.in_dtype, [&]<class Stored>(Stored) {
-    return groups.reduction.per_member > 1 ? range_chunks<Stored, kPerUnit<Stored>> : range_chunks<Stored, 1>;
-  });
-  launch_warps(kernel, groups.chunks.warps(), stream, groups);
-  if (groups.chunks.count() == 1) return;
-  launch_warps(range_groups, groups.chunks.merging_warps(job.observation.groups), stream, groups);
+  reduce<true>(job, {}, workspace, stream);
+}
+
+void find_ranges(const Job& job, Range<float*> ranges, void* workspace, Stream stream) {
+  reduce<false>(job, ranges, workspace, stream);
 }
 
 }  // namespace qk::cuda

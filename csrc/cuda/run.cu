@@ -1,8 +1,11 @@
 // Chooses a job's kernels and their geometry.
 
+#include "core/block_job.h"
+#include "cuda/blocks.h"
 #include "cuda/lsq.h"
 #include "cuda/map.cuh"
 #include "cuda/observe.h"
+#include "cuda/pack.h"
 
 namespace qk::cuda {
 namespace {
@@ -63,6 +66,28 @@ void run_map(const Job& job, Stream stream) {
   launch_warps(map_elements<Forms>, ceil_div(job.size - arguments.begin, kRowLength), stream, arguments);
 }
 
+void run_formula(const Job& job, void* workspace, Stream stream) {
+  visit_forms(job, [&](auto forms) {
+    if constexpr (Summing<typename decltype(forms)::Narrow>) {
+      run_lsq(job, workspace, stream);
+    } else {
+      run_map<decltype(forms)>(job, stream);
+    }
+  });
+}
+
+// The workspace holds the ranges, and then any partial ones.
+void run_blocks(Job job, void* workspace, Stream stream) {
+  if (rounds_runs(job)) return round_runs(job, stream);
+  if (!job.blocks.has_ranges) {
+    float *const min = static_cast<float*>(workspace), *const max = min + job.observation.groups;
+    find_ranges(job, {min, max}, max + job.observation.groups, stream);
+    job = with_ranges(job, {min, max});
+  }
+  finish_blocks(job, stream);
+  run_formula(job, nullptr, stream);
+}
+
 void run_observe(const Job& job, void* workspace, Stream stream) {
   if (observes_rows(job)) return observe_rows(job, stream);
   const Parameter& enabled = job.observation.enabled;
@@ -79,19 +104,18 @@ void run_observe(const Job& job, void* workspace, Stream stream) {
 int64_t workspace_bytes(const Job& job) {
   if (job.size == 0) return 0;
   if (job.op == Op::kObserve) return observes_rows(job) ? 0 : observe_workspace_bytes(job);
+  if (scans_blocks(job.op) && !job.blocks.has_ranges && !rounds_runs(job)) {
+    return job.observation.groups * sizeof(Range<float>) + observe_workspace_bytes(job);
+  }
   return job.op == Op::kLsq ? lsq_workspace_bytes(job) : 0;
 }
 
 void run(const Job& job, void* workspace, Stream stream) {
   if (job.size == 0) return;
   if (job.op == Op::kObserve) return run_observe(job, workspace, stream);
-  visit_forms(job, [&](auto forms) {
-    if constexpr (Summing<typename decltype(forms)::Narrow>) {
-      run_lsq(job, workspace, stream);
-    } else {
-      run_map<decltype(forms)>(job, stream);
-    }
-  });
+  if (scans_blocks(job.op)) return run_blocks(job, workspace, stream);
+  if (job.op == Op::kPack || job.op == Op::kUnpack) return run_packing(job, stream);
+  run_formula(job, workspace, stream);
 }
 
 }  // namespace qk::cuda

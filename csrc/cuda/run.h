@@ -15,7 +15,8 @@ inline struct Thresholds {
   int64_t longest_short_index = INT32_MAX;
 } thresholds;
 
-// The device memory that run() needs for this job, once it has its streams; bounded, whatever its size.
+// The device memory that run() needs for this job, once it has its streams. It is bounded, but for the
+// 8 bytes of each block that a format scans apart from rounding it.
 int64_t workspace_bytes(const Job& job);
 
 // Queues the job on the current device. Throws std::runtime_error if a launch fails.

@@ -167,12 +167,14 @@ Job make_job(const RequantFixedArguments&);
 
 struct QuantArguments : AffineArguments, GranularityArguments, OutputArguments, RoundingArguments {
   static constexpr Signature kSignature{"quant", 2, 3, 1, true};
+  Name element;  // a float type
 
   static constexpr void fields(auto& a, auto&& field) {
     AffineArguments::fields(a, field);
     GranularityArguments::fields(a, field);
     OutputArguments::fields(a, field);
     RoundingArguments::fields(a, field);
+    field("element", a.element);
   }
 };
 Job make_job(const QuantArguments&);
@@ -180,11 +182,13 @@ Job make_job(const QuantArguments&);
 struct DequantArguments : AffineArguments, GranularityArguments {
   static constexpr Signature kSignature{"dequant", 2, 3, 1, true};
   std::optional<DType> dtype;
+  Name element;
 
   static constexpr void fields(auto& a, auto&& field) {
     AffineArguments::fields(a, field);
     GranularityArguments::fields(a, field);
     field("dtype", a.dtype);
+    field("element", a.element);
   }
 };
 Job make_job(const DequantArguments&);
@@ -192,13 +196,19 @@ Job make_job(const DequantArguments&);
 struct FakeQuantArguments : AffineArguments, GranularityArguments, RoundingArguments {
   static constexpr Signature kSignature{"fake_quant", 2, 5};
   int64_t quant_min = -128, quant_max = 127;
+  Name element;
 
-  static constexpr void fields(auto& a, auto&& field) {
+  static constexpr void grid_fields(auto& a, auto&& field) {
     AffineArguments::fields(a, field);
     field("quant_min", a.quant_min);
     field("quant_max", a.quant_max);
     GranularityArguments::fields(a, field);
     RoundingArguments::fields(a, field);
+  }
+
+  static constexpr void fields(auto& a, auto&& field) {
+    grid_fields(a, field);
+    field("element", a.element);
   }
 };
 Job make_job(const FakeQuantArguments&);
@@ -208,9 +218,10 @@ struct GatedFakeQuantArguments : FakeQuantArguments, ActivationArguments {
   const View* enabled = nullptr;
 
   static constexpr void fields(auto& a, auto&& field) {
-    FakeQuantArguments::fields(a, field);
+    grid_fields(a, field);
     field("enabled", a.enabled);
     ActivationArguments::fields(a, field);
+    field("element", a.element);
   }
 };
 Job make_job(const GatedFakeQuantArguments&);
@@ -305,9 +316,9 @@ struct ObserveArguments : GranularityArguments, ActivationArguments {
 };
 Job make_job(const ObserveArguments&);
 
-// A number format. Its name is that of an element type, followed by any fields that are not at their default:
-// "int4", or "int8,quant_min=-127,symmetric_zero_point=0,divide=True".
-struct Format : RoundingArguments {
+// The format of an observed tensor. Its name is that of an element type, followed by any fields that are not
+// at their default: "int4", or "int8,quant_min=-127,symmetric_zero_point=0,divide=True".
+struct AffineFormat : RoundingArguments {
   int64_t quant_min = 0, quant_max = 0;  // by default the element's range
   Int symmetric_zero_point;
 
@@ -319,7 +330,7 @@ struct Format : RoundingArguments {
   }
 
   // The result points into the name.
-  static Format parse(std::string_view name, const Checks& checks);
+  static AffineFormat parse(std::string_view name, const Checks& checks);
 };
 
 // The arguments from `format` to `clamp_max` are the same in each call, so a module keeps them as one tuple.
@@ -354,6 +365,105 @@ struct ObserveWithCodesArguments : ObserveFakeQuantArguments {
   static constexpr Signature kSignature{"_observe_with_codes", 5, 21, 4};
 };
 Job make_job(const ObserveWithCodesArguments&);
+
+// The block formats. plan/format.h says how one is named.
+
+struct TensorScaleArguments {
+  static constexpr Signature kSignature{"tensor_scale", 2, 2};
+  View x;
+  std::string_view format;
+
+  static constexpr void fields(auto& a, auto&& field) {
+    field("x", a.x);
+    field("format", a.format);
+  }
+};
+Job make_job(const TensorScaleArguments&);
+
+struct BlockArguments : TensorScaleArguments {
+  const View* tensor_scale = nullptr;
+  const View *min_val = nullptr, *max_val = nullptr;  // for each block, in place of its own range
+
+  static constexpr void fields(auto& a, auto&& field) {
+    TensorScaleArguments::fields(a, field);
+    field("tensor_scale", a.tensor_scale);
+    field("min_val", a.min_val);
+    field("max_val", a.max_val);
+  }
+};
+// How many blocks lie along each of x's dimensions.
+PerDim block_counts(const BlockArguments&);
+
+// The codes, the scales, and the offsets, which are empty if the format has none.
+struct BlockQuantArguments : BlockArguments {
+  static constexpr Signature kSignature{"block_quant", 2, 3, 3};
+};
+Job make_job(const BlockQuantArguments&);
+
+struct BlockFakeQuantArguments : BlockArguments {
+  static constexpr Signature kSignature{"block_fake_quant", 2, 3};
+  const View* enabled = nullptr;
+
+  static constexpr void fields(auto& a, auto&& field) {
+    BlockArguments::fields(a, field);
+    field("enabled", a.enabled);
+  }
+};
+Job make_job(const BlockFakeQuantArguments&);
+
+struct BlockFakeQuantWithMaskArguments : BlockFakeQuantArguments {
+  static constexpr Signature kSignature{"_block_fake_quant_with_mask", 2, 3, 2};
+};
+
+struct BlockDequantArguments {
+  static constexpr Signature kSignature{"block_dequant", 4, 5};
+  View codes, scale;
+  const View *offset = nullptr, *tensor_scale = nullptr;
+  std::string_view format;
+  std::optional<DType> dtype;
+
+  static constexpr void fields(auto& a, auto&& field) {
+    field("codes", a.codes);
+    field("scale", a.scale);
+    field("offset", a.offset);
+    field("format", a.format);
+    field("tensor_scale", a.tensor_scale);
+    field("dtype", a.dtype);
+  }
+};
+Job make_job(const BlockDequantArguments&);
+
+struct PackArguments {
+  static constexpr Signature kSignature{"pack", 2, 3};
+  View codes;
+  int64_t bits = 8;
+  std::string_view order = "stream";
+
+  static constexpr void fields(auto& a, auto&& field) {
+    field("codes", a.codes);
+    field("bits", a.bits);
+    field("order", a.order);
+  }
+};
+Job make_job(const PackArguments&);
+
+struct UnpackArguments {
+  static constexpr Signature kSignature{"unpack", 2, 3};
+  View packed;
+  int64_t bits = 8;
+  std::string_view order = "stream";
+  Int length;  // of a row of codes; by default as many as fit
+  std::optional<DType> dtype;
+
+  static constexpr void fields(auto& a, auto&& field) {
+    field("packed", a.packed);
+    field("bits", a.bits);
+    field("order", a.order);
+    field("length", a.length);
+    field("dtype", a.dtype);
+  }
+};
+Job make_job(const UnpackArguments&);
 
 // Ascend's casts.
 
@@ -397,11 +507,13 @@ struct AddDeqReluArguments {
 };
 Job make_job(const AddDeqReluArguments&);
 
-using Ops = TypeList<RequantArguments, RequantScalarArguments, RequantFixedArguments, QuantArguments,
-                     DequantArguments, FakeQuantArguments, GatedFakeQuantArguments,
-                     FakeQuantWithMaskArguments, DecodeArguments, StraightThroughArguments, LsqArguments,
-                     ObserveArguments, ObserveFakeQuantArguments, ObserveWithCodesArguments, CastDeqArguments,
-                     CastHalfArguments, AddDeqReluArguments>;
+using Ops =
+    TypeList<RequantArguments, RequantScalarArguments, RequantFixedArguments, QuantArguments,
+             DequantArguments, FakeQuantArguments, GatedFakeQuantArguments, FakeQuantWithMaskArguments,
+             DecodeArguments, StraightThroughArguments, LsqArguments, ObserveArguments,
+             ObserveFakeQuantArguments, ObserveWithCodesArguments, CastDeqArguments, CastHalfArguments,
+             AddDeqReluArguments, TensorScaleArguments, BlockQuantArguments, BlockFakeQuantArguments,
+             BlockFakeQuantWithMaskArguments, BlockDequantArguments, PackArguments, UnpackArguments>;
 
 // Calls `visit` with each op's arguments, at their defaults.
 void for_each_op(auto&& visit) {

@@ -26,6 +26,12 @@ inline constexpr Named<Op> kKernels[] = {
     {"cast_deq", Op::kCastDeq},
     {"cast_half", Op::kCastHalf},
     {"add_deq_relu", Op::kAddDeqRelu},
+    {"tensor_scale", Op::kTensorScale},
+    {"block_fake_quant", Op::kBlockFakeQuant},
+    {"block_quant", Op::kBlockQuant},
+    {"block_dequant", Op::kBlockDequant},
+    {"pack", Op::kPack},
+    {"unpack", Op::kUnpack},
 };
 
 inline constexpr Named<Rounding> kRoundings[] = {
@@ -81,6 +87,7 @@ inline constexpr Named<DType> kDTypes[] = {
     {"complex128", DType::kComplex128},
     {"float8_e4m3fn", DType::kFloat8E4M3},
     {"float8_e5m2", DType::kFloat8E5M2},
+    {"float8_e8m0fnu", DType::kFloat8E8M0},
     {"unsupported", DType::kOther},
 };
 

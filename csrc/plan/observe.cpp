@@ -125,7 +125,7 @@ Job make_job(const ObserveArguments& a) {
 }
 
 Job make_job(const ObserveFakeQuantArguments& a) {
-  const Format format = Format::parse(a.format, Checks("observe"));
+  const AffineFormat format = AffineFormat::parse(a.format, Checks("observe"));
   ObserveArguments first = a;
   first.quant_min = format.quant_min;
   first.quant_max = format.quant_max;

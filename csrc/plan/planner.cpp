@@ -33,7 +33,7 @@ Planner::Planner(Job& job, Op op, std::string_view name, const View& x, DTypes x
       granularity_(*this, x, axis, block_size) {
   job.op = op;
   job.size = x.size();
-  job.streams.in_dtype = job.streams.out_dtype = x.dtype;
+  job.streams.in_dtype = job.streams.out_dtype = as_kernels_see(x.dtype);
 }
 
 void Planner::output(std::optional<DType> dtype, DTypes allowed) {
@@ -94,6 +94,14 @@ Parameter Planner::single(std::string_view name, const View* value, DTypes allow
   if (value == nullptr) return {.constant = if_absent};
   if (value->size() != 1) refuse(name, " has shape ", value->sizes, ", but must have one element");
   return locate(name, *value, allowed);
+}
+
+void Planner::gate(const View* enabled) {
+  if (const Parameter gate = flag("enabled", enabled); gate.dtype == DType::kNone) {
+    job_.options.bypass = !gate.is_set();
+  } else {
+    job_.gate = gate;
+  }
 }
 
 void Planner::expect_scale(std::string_view name, const View& scale, DType precision, ScaleUse use) const {

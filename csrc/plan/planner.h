@@ -13,6 +13,7 @@ using enum DType;
 inline constexpr DType kFloats[] = {kFloat32, kBFloat16, kFloat16, kFloat64};
 inline constexpr DType kFloatsWithCodes[] = {kFloat32, kBFloat16, kFloat16};
 inline constexpr DType kQuantized[] = {kInt8, kUInt8, kInt16, kInt32};
+inline constexpr DType kCodes[] = {kInt8, kUInt8, kInt16, kInt32, kFloat8E4M3, kFloat8E5M2};
 inline constexpr DType kIntegers[] = {kInt8, kUInt8, kInt16, kUInt16, kInt32, kUInt32, kInt64, kUInt64};
 inline constexpr DType kNumbers[] = {kInt8,  kUInt8,  kInt16,   kUInt16,   kInt32,   kUInt32,
                                      kInt64, kUInt64, kFloat32, kBFloat16, kFloat16, kFloat64};
@@ -41,6 +42,9 @@ class Planner : public Checks {
   Parameter flag(std::string_view name, const View* value) const {
     return single(name, value, dtypes::kIntegers, 1);
   }
+
+  // fake_quant's switch.
+  void gate(const View* enabled);
 
   void expect_dtype_of(std::string_view name, const View& view, DTypes allowed) const;
 

@@ -16,6 +16,37 @@ void add_divisor(Planner& planner, Job& job, const View& scale, const RoundingAr
                        rounding.divide ? ScaleUse::kDivisor : ScaleUse::kInverted);
 }
 
+// The float type that a call names, itself or by the dtype of its codes. Null means integers.
+const FloatType* choose_floats(const Checks& checks, Job& job, Name element, std::optional<DType> codes,
+                               const View* zero_point) {
+  const auto is_meant = [&](const FloatType& type) {
+    return element ? type.name == *element : is_float8(type.storage) && type.storage == codes;
+  };
+  const FloatType* type = std::ranges::find_if(kFloatTypes, is_meant);
+  if (type == std::end(kFloatTypes)) {
+    if (element)
+      checks.refuse("element is '", *element, "', but must be one of e4m3, e5m2, e2m3, e3m2, e2m1");
+    return nullptr;
+  }
+  if (codes && codes != type->storage && codes != DType::kUInt8) {
+    checks.refuse("the codes are ", *codes, ", but those of ", type->name, " are ", type->storage);
+  }
+  if (zero_point) checks.refuse("zero_point is given, but ", type->name, " has none");
+  job.options.is_float = true;
+  job.options.minifloat = *type;
+  return type;
+}
+
+void expect_float_options(const Checks& checks, const Job& job, const FloatType& type, bool has_bounds) {
+  checks.expect_dtype("with float elements, the dtype of x", job.streams.in_dtype, dtypes::kFloatsWithCodes);
+  if (has_bounds)
+    checks.refuse("quant_min or quant_max is given, but ", type.name, " always has its whole range");
+  if (job.options.rounding != Rounding::kHalfEven) {
+    checks.refuse("rounding is ", name_of(job.options.rounding, kRoundings), ", but ", type.name,
+                  " takes only half_even");
+  }
+}
+
 void expect_mask(const Planner& planner, std::string_view name, const View& mask, const View& of) {
   const int64_t words[] = {ceil_div(of.size(), kMaskBits)};
   planner.expect_like(name, mask, "a bit for each element", DType::kInt32, words, of.device);
@@ -45,9 +76,15 @@ void ActivationArguments::copy_to(Options& options, const Checks& checks) const 
 Job make_job(const QuantArguments& a) {
   Job job;
   Planner planner(job, Op::kQuant, "quant", a.x, dtypes::kFloats, a.axis, a.block_size);
-  planner.output(a.dtype, dtypes::kQuantized);
-  planner.range(a.quant_min, a.quant_max);
+  const FloatType* floats = choose_floats(planner, job, a.element, a.dtype, a.zero_point);
+  if (floats) {
+    job.set_result_dtype(a.dtype.value_or(floats->storage));
+  } else {
+    planner.output(a.dtype, dtypes::kQuantized);
+    planner.range(a.quant_min, a.quant_max);
+  }
   add_divisor(planner, job, a.scale, a);
+  if (floats) expect_float_options(planner, job, *floats, a.quant_min || a.quant_max);
   planner.parameter("zero_point", a.zero_point, dtypes::kIntegers);
   planner.zero_point_width("zero_point", a.zero_point, kNarrow);
   planner.finish();
@@ -56,8 +93,9 @@ Job make_job(const QuantArguments& a) {
 
 Job make_job(const DequantArguments& a) {
   Job job;
-  Planner planner(job, Op::kDequant, "dequant", a.x, dtypes::kQuantized, a.axis, a.block_size);
-  planner.output(a.dtype, dtypes::kFloats);
+  Planner planner(job, Op::kDequant, "dequant", a.x, dtypes::kCodes, a.axis, a.block_size);
+  const bool floats = choose_floats(planner, job, a.element, a.x.dtype, a.zero_point);
+  planner.output(a.dtype, floats ? DTypes(dtypes::kFloatsWithCodes) : dtypes::kFloats);
   planner.parameter("scale", &a.scale, dtypes::kFloats);
   planner.parameter("zero_point", a.zero_point, dtypes::kIntegers);
   planner.zero_point_width("zero_point", a.zero_point, a.x.dtype == DType::kInt32 ? 0 : kNarrow);
@@ -72,14 +110,15 @@ Job make_job(const GatedFakeQuantArguments& a) {
   Planner planner(job, Op::kFakeQuant, "fake_quant", a.x, dtypes::kFloats, a.axis, a.block_size);
   planner.range_within(a.quant_min, a.quant_max, -kFakeQuantLimit, kFakeQuantLimit, "fake_quant");
   add_divisor(planner, job, a.scale, a);
+  if (const FloatType* floats = choose_floats(planner, job, a.element, {}, a.zero_point)) {
+    const FakeQuantArguments defaults{};
+    expect_float_options(planner, job, *floats,
+                         a.quant_min != defaults.quant_min || a.quant_max != defaults.quant_max);
+  }
   planner.parameter("zero_point", a.zero_point, dtypes::kNumbers);
   planner.expect_within("zero_point", a.zero_point, -kFakeQuantLimit, kFakeQuantLimit);
   a.ActivationArguments::copy_to(job.options, planner);
-  if (const Parameter gate = planner.flag("enabled", a.enabled); gate.dtype == DType::kNone) {
-    job.options.bypass = !gate.is_set();
-  } else {
-    job.gate = gate;
-  }
+  planner.gate(a.enabled);
   planner.finish();
   return job;
 }
@@ -121,6 +160,7 @@ Job make_job(const StraightThroughArguments& arguments) {
 Job make_job(const LsqArguments& a) {
   Job job = make_job(static_cast<const GatedFakeQuantArguments&>(a));
   Checks("fake_quant (backward)").expect_like("the gradient", a.grad, "x", a.x.dtype, a.x.sizes, a.x.device);
+  if (a.element) Checks("fake_quant (backward)").refuse("the scale of a float element cannot be learned");
   job.op = Op::kLsq;
   return job;
 }

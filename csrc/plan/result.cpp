@@ -8,13 +8,15 @@ namespace qk::plan {
 
 Layout layout_of(const Job& job, const View& x) {
   const bool halves = job.streams.half_block != HalfBlock::kNo;
-  // cast_deq's lanes and blocks count elements in row-major order.
-  const bool row_major = halves || (job.op == Op::kCastDeq && job.nest.depth > 1);
+  // Packed rows, and cast_deq's lanes and blocks, count elements in row-major order.
+  const bool packs = job.op == Op::kPack || job.op == Op::kUnpack;
+  const bool row_major = halves || packs || (job.op == Op::kCastDeq && job.nest.depth > 1);
   const PerDim input_strides = row_major ? contiguous_strides(x.sizes) : x.result_strides();
   Layout layout{PerDim(x.rank()), input_strides, input_strides};
   for (int d = 0; d < x.rank(); ++d) layout.sizes[d] = x.sizes[d];
-  if (halves) {
-    layout.sizes[x.rank() - 1] *= 2;
+  if (halves || packs) {
+    int64_t& last = layout.sizes[x.rank() - 1];
+    last = halves ? 2 * last : job.op == Op::kPack ? job.packing.row_bytes() : job.packing.row;
     layout.strides = contiguous_strides(layout.sizes);
   }
   return layout;
@@ -23,7 +25,7 @@ Layout layout_of(const Job& job, const View& x) {
 void expect_out(std::string_view op, const Job& job, const View& out, std::span<const View* const> inputs) {
   const Checks checks(op);
   const View& x = *inputs[0];
-  checks.expect_like("out", out, "the result", job.streams.out_dtype, layout_of(job, x).sizes, x.device);
+  checks.expect_like("out", out, "the result", job.result_dtype(), layout_of(job, x).sizes, x.device);
   if (out.may_overlap_itself()) {
     checks.refuse("out has strides ", out.strides, ", so its elements may overlap each other");
   }

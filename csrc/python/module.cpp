@@ -33,14 +33,18 @@ PYBIND11_MODULE(_C, module) {
     return std::pair(multiplier.value, multiplier.shift);
   });
 
-  py::list elements, roundings;
+  py::list elements, floats, roundings;
   for (const qk::ElementType& e : qk::kElementTypes) {
     elements.append(py::make_tuple(e.name, e.bits, e.lowest(), e.highest(), name_of(e.storage, qk::kDTypes)));
+  }
+  for (const qk::FloatType& f : qk::kFloatTypes) {
+    floats.append(py::make_tuple(f.name, f.bits, f.mantissa_bits, f.top, name_of(f.storage, qk::kDTypes)));
   }
   for (const auto& [name, mode] : qk::kRoundings) {
     if (name == name_of(mode, qk::kRoundings)) roundings.append(name);
   }
   module.attr("ELEMENT_TYPES") = elements;
+  module.attr("FLOAT_TYPES") = floats;
   module.attr("ROUNDINGS") = roundings;
 
   qk::bind_planner(module);

@@ -5,6 +5,7 @@
 #include <list>
 
 #include "plan/arguments.h"
+#include "plan/format.h"
 #include "plan/names.h"
 #include "plan/result.h"
 
@@ -91,13 +92,17 @@ void bind_job(py::module_& module) {
   const auto property = [&](const char* name, auto get) { job.def_property_readonly(name, get); };
   property("kernel", [](const Job& j) { return name_of(j.op, kKernels); });
   property("size", [](const Job& j) { return j.size; });
-  property("dtype", [](const Job& j) { return name_of(j.streams.out_dtype, kDTypes); });
+  property("dtype", [](const Job& j) { return name_of(j.result_dtype(), kDTypes); });
   property("rounding", [](const Job& j) { return name_of(j.options.rounding, kRoundings); });
   property("arithmetic", [](const Job& j) { return name_of(j.options.arithmetic, kArithmetics); });
   property("overflow", [](const Job& j) { return name_of(j.options.overflow, kOverflows); });
   property("update", [](const Job& j) { return name_of(j.observation.observer.update, kUpdates); });
   property("quant_min", [](const Job& j) { return j.options.quant_min; });
   property("quant_max", [](const Job& j) { return j.options.quant_max; });
+  property("rule_constants", [](const Job& j) {
+    const FormatOptions& f = j.options.format;
+    return std::tuple(f.divisor, f.min_scale, f.carry, f.top_exponent);
+  });
   property("constants", [](const Job& j) {
     std::vector<std::optional<double>> constants;
     for (const Parameter& p : j.params) {
@@ -142,8 +147,18 @@ void bind_planner(py::module_& module) {
         py::make_tuple(py::cpp_function(make_job<Arguments>), to_dict(defaults), kSignature.has_out);
   });
   module.attr("OPS") = ops;
-  module.def("parse_format",
-             [](std::string_view name) { return to_dict(plan::Format::parse(name, Checks("Format"))); });
+
+  py::list formats;
+  for (const auto& named : plan::kFormats) formats.append(named.name);
+  module.attr("FORMATS") = formats;
+  module.def("parse_format", [](std::string_view name, std::string_view caller) {
+    const Checks checks(caller);
+    plan::CheckedFormat(name, DType::kFloat32, checks);
+    return to_dict(plan::Format::parse(name, checks));
+  });
+  module.def("parse_affine_format", [](std::string_view name) {
+    return to_dict(plan::AffineFormat::parse(name, Checks("AffineFormat")));
+  });
 }
 
 }  // namespace qk

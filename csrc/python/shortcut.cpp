@@ -95,7 +95,7 @@ py::object run(const Call<Arguments>& call, const Hooks& hooks) {
   const Arguments& a = call.arguments;
   const View& x = input_of(a);
   Job job = plan::make_job(a);
-  if (job.options.overflow == Overflow::kRaise) return {};
+  if (job.options.overflow == Overflow::kRaise || is_float8(job.result_dtype())) return {};
   job.streams.x = x.data;
 
   Allocated result{};

@@ -43,7 +43,7 @@ Tensor attach_mask(Job& job, const Tensor& x) {
 
 void launch_into(Job& job, const Tensor& result, Device device, bool fresh) {
   job.streams.out = result.mutable_data();
-  const int64_t bytes = job.size * size_of(job.streams.out_dtype);
+  const int64_t bytes = result.view().size() * size_of(job.streams.out_dtype);
   // New pages have just been zeroed through the cache, so there is nothing to gain by going around it.
   job.streams.past_cache =
       !fresh && bytes >= kBeyondCache && reinterpret_cast<uintptr_t>(job.streams.out) % 64 == 0;
@@ -73,7 +73,7 @@ Tensor run(Job& job, const Tensor& x, const Tensor& out = {}) {
     launch_into(job, out, x.view().device, false);
     return {};
   }
-  Tensor result = x.empty(layout.sizes, layout.strides, job.streams.out_dtype);
+  Tensor result = x.empty(layout.sizes, layout.strides, job.result_dtype());
   if (job.streams.keep_other_half) result.copy_from(out);
   launch_into(job, result, x.view().device, true);
   if (!out) return result;
@@ -187,6 +187,62 @@ Tensor kernel(const plan::AddDeqReluArguments& arguments) {
   const LaidOut addend(tensor_of(arguments.b), arguments.a.result_strides());
   job.streams.second = addend.view().data;
   return run(job, tensor_of(arguments.a));
+}
+
+Tensor kernel(const plan::TensorScaleArguments& a) {
+  Job job = plan::make_job(a);
+  Tensor result = tensor_of(a.x).empty({}, {}, DType::kFloat32);
+  if (job.size == 0) result.fill(1);
+  const LaidOut input(tensor_of(a.x), a.x.result_strides());
+  job.streams.x = input.view().data;
+  launch_into(job, result, a.x.device, true);
+  return result;
+}
+
+// run(), once the job has its tensor scale.
+Tensor run_blocks(Job& job, const plan::BlockArguments& a) {
+  const Tensor g = job.blocks.lacks_tensor_scale ? kernel(plan::TensorScaleArguments(a)) : Tensor();
+  if (g) job.params[2] = {g.view().data, DType::kFloat32};
+  return run(job, tensor_of(a.x));
+}
+
+Tensor kernel(const plan::BlockFakeQuantArguments& a) {
+  Job job = plan::make_job(a);
+  return run_blocks(job, a);
+}
+
+std::array<Tensor, 2> kernel(const plan::BlockFakeQuantWithMaskArguments& a) {
+  Job job = plan::make_job(a);
+  Tensor mask = attach_mask(job, tensor_of(a.x));
+  return {run_blocks(job, a), std::move(mask)};
+}
+
+std::array<Tensor, 3> kernel(const plan::BlockQuantArguments& a) {
+  Job job = plan::make_job(a);
+  const Tensor& x = tensor_of(a.x);
+  const PerDim counts = plan::block_counts(a), strides = contiguous_strides(counts);
+  const DType offset_dtype = job.blocks.offset_dtype;
+  Tensor scale = x.empty(counts, strides, job.blocks.scale_dtype);
+  Tensor offset =
+      offset_dtype == DType::kNone ? flat(0, DType::kFloat32, x) : x.empty(counts, strides, offset_dtype);
+  job.blocks.scale = scale.mutable_data();
+  job.blocks.offset = offset.mutable_data();
+  return {run_blocks(job, a), std::move(scale), std::move(offset)};
+}
+
+Tensor kernel(const plan::BlockDequantArguments& a) {
+  Job job = plan::make_job(a);
+  return run(job, tensor_of(a.codes));
+}
+
+Tensor kernel(const plan::PackArguments& a) {
+  Job job = plan::make_job(a);
+  return run(job, tensor_of(a.codes));
+}
+
+Tensor kernel(const plan::UnpackArguments& a) {
+  Job job = plan::make_job(a);
+  return run(job, tensor_of(a.packed));
 }
 
 template <class Arguments>

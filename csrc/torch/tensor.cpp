@@ -1,5 +1,7 @@
 #include "torch/tensor.h"
 
+#include <torch/csrc/inductor/aoti_torch/generated/c_shim_aten.h>
+
 #include <algorithm>
 
 namespace qk {
@@ -28,6 +30,7 @@ const DTypeCode kDTypeCodes[] = {
     {DType::kComplex128, aoti_torch_dtype_complex128()},
     {DType::kFloat8E4M3, aoti_torch_dtype_float8_e4m3fn()},
     {DType::kFloat8E5M2, aoti_torch_dtype_float8_e5m2()},
+    {DType::kFloat8E8M0, torch_dtype_float8_e8m0fnu()},
 };
 
 const int32_t kCpu = aoti_torch_device_type_cpu();
@@ -104,6 +107,10 @@ Tensor Tensor::copy_to_host() const {
 
 void Tensor::copy_from(const Tensor& source) const {
   TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(handle_, source.handle_, 0));
+}
+
+void Tensor::fill(double value) const {
+  TORCH_ERROR_CODE_CHECK(aoti_torch_aten_fill__Scalar(handle_, value));
 }
 
 void Tensor::zero() const { TORCH_ERROR_CODE_CHECK(aoti_torch_zero_(handle_)); }

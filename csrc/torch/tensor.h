@@ -43,6 +43,7 @@ class Tensor {
   Tensor copy_to_host() const;
 
   void copy_from(const Tensor& source) const;
+  void fill(double value) const;
   void zero() const;
 
  private:

@@ -6,6 +6,8 @@ CUDA_VERSION: str  # of the toolkit that built libqk_cuda.so; empty if there is 
 CUDA_ARCHITECTURES: str  # as CMake spells them: "80-real 90" is sm_80, sm_90, and sm_90's PTX
 WHY_NO_CUDA: str
 ELEMENT_TYPES: list[tuple[str, int, int, int, str]]  # name, bits, lowest, highest, storage
+FLOAT_TYPES: list[tuple[str, int, int, float, str]]  # name, bits, mantissa bits, top, storage
+FORMATS: list[str]
 ROUNDINGS: list[str]
 # For each op: its planner, its arguments with their defaults, and whether it has a twin that fills `out`.
 # The planner takes the arguments by name, with a View for a tensor and a name for a dtype.
@@ -18,7 +20,8 @@ def active_isa() -> str: ...
 def choose_isa(name: str, /) -> None: ...
 def allow_huge_pages(allowed: bool, /) -> None: ...
 def quantize_multiplier(ratio: float, /) -> tuple[int, int]: ...
-def parse_format(name: str, /) -> dict[str, Any]: ...
+def parse_format(name: str, caller: str, /) -> dict[str, str]: ...
+def parse_affine_format(name: str, /) -> dict[str, Any]: ...
 
 class View:
     def __init__(
@@ -37,6 +40,7 @@ class Job:
     update: str
     quant_min: int
     quant_max: int
+    rule_constants: tuple[float, float, int, int]  # a format's divisor, min_scale, carry and top_exponent
     constants: list[float | None]  # each parameter's one value, if the host has it
     loops: list[
         tuple[int, list[int], list[int]]

@@ -4,8 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from qk import ascend
+from qk._block_formats import FORMATS, Format
 from qk._modules import Dequantize, Requantize
 from qk._ops.backends import use_backend
+from qk._ops.block_functions import block_dequant, block_fake_quant, block_quant, pack, tensor_scale, unpack
 from qk._ops.functions import dequant, fake_quant, quant, quantize_multiplier, requant, requant_fixed
 from qk._ops.match import match_targets
 from qk._targets import TARGETS
@@ -27,9 +29,11 @@ if TYPE_CHECKING:
 __version__ = VERSION
 
 __all__ = [
+    "FORMATS",
     "TARGETS",
     "Dequantize",
     "FakeQuantize",
+    "Format",
     "FusedMovingAvgObsFakeQuantize",
     "LearnableFakeQuantize",
     "MinMaxObserver",
@@ -39,15 +43,21 @@ __all__ = [
     "Requantize",
     "accelerate",
     "ascend",
+    "block_dequant",
+    "block_fake_quant",
+    "block_quant",
     "dequant",
     "fake_quant",
     "match_targets",
+    "pack",
     "quant",
     "quantize_multiplier",
     "requant",
     "requant_fixed",
     "save_codes",
     "sync_ranges",
+    "tensor_scale",
+    "unpack",
     "use_backend",
 ]
 

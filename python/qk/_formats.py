@@ -1,6 +1,7 @@
-"""Element types and number formats, as values.
+"""Element types, and the affine format of a tensor whose scales are kept apart from it, as values.
 
-csrc/core/element.h holds the one table of element types, and csrc/plan/format.cpp reads a format's name.
+csrc/core/element.h and minifloat.h hold the tables of element types, and csrc/plan/format.cpp reads a format's
+name.
 """
 
 from __future__ import annotations
@@ -39,12 +40,35 @@ ELEMENT_TYPES: dict[torch.dtype, ElementType] = {
 ELEMENT_DTYPES: dict[str, torch.dtype] = {element.name: dtype for dtype, element in ELEMENT_TYPES.items()}
 
 
+class FloatType(NamedTuple):
+    """A float of 8 bits or fewer, such as e2m1."""
+
+    name: str
+    bits: int
+    mantissa_bits: int
+    top: float  # its largest value
+    storage: torch.dtype
+
+
+FLOAT_TYPES: dict[str, FloatType] = {
+    name: FloatType(name, bits, mantissa_bits, top, getattr(torch, storage))
+    for name, bits, mantissa_bits, top, storage in _C.FLOAT_TYPES
+}
+
+# torch has no float6. Its float4 holds two codes in a byte, but here it only names the element.
+FLOAT_DTYPES: dict[torch.dtype, FloatType] = {
+    torch.float8_e4m3fn: FLOAT_TYPES["e4m3"],
+    torch.float8_e5m2: FLOAT_TYPES["e5m2"],
+    torch.float4_e2m1fn_x2: FLOAT_TYPES["e2m1"],
+}
+
+
 def first_that_holds(low: int, high: int, dtypes: Iterable[torch.dtype]) -> ElementType | None:
     elements = (ELEMENT_TYPES[dtype] for dtype in dtypes if dtype in ELEMENT_TYPES)
     return next((each for each in elements if each.lowest <= low and high <= each.highest), None)
 
 
-class Format(NamedTuple):
+class AffineFormat(NamedTuple):
     """How the values of a tensor become codes, given its scales and zero points.
 
     Each field but the element is the ops' argument of that name.
@@ -60,7 +84,7 @@ class Format(NamedTuple):
     divide: bool = False
 
     @classmethod
-    def of(cls, dtype: torch.dtype, **fields: Any) -> Format:
+    def of(cls, dtype: torch.dtype, **fields: Any) -> AffineFormat:
         """By default, with the whole range of the dtype."""
         element = ELEMENT_TYPES[dtype]
         return cls(element, element.lowest, element.highest)._replace(**fields)
@@ -81,7 +105,7 @@ class Format(NamedTuple):
     def per_tensor(self) -> bool:
         return self.axis is None and self.block_size is None
 
-    def widened(self) -> Format:
+    def widened(self) -> AffineFormat:
         """The same steps, as far as int32 counts."""
         int32 = ELEMENT_TYPES[torch.int32]
         return self._replace(element=int32, quant_min=int32.lowest, quant_max=int32.highest)

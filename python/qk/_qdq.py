@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from qk._formats import Format, first_that_holds
+from qk._formats import AffineFormat, first_that_holds
 
 _CONTAINERS = (torch.uint8, torch.int8, torch.uint16, torch.int16)
 
@@ -33,7 +33,9 @@ class QParams(NamedTuple):
     attributes: dict[str, int]
 
     @classmethod
-    def of(cls, format: Format, scale: Tensor, zero_point: Tensor, shape: Sequence[int] = ()) -> QParams:
+    def of(
+        cls, format: AffineFormat, scale: Tensor, zero_point: Tensor, shape: Sequence[int] = ()
+    ) -> QParams:
         """Blocks need the shape of the tensor."""
         if format.axis is not None:
             return cls(scale, zero_point, {"axis": format.axis})
@@ -77,7 +79,7 @@ def _repeated(values: Tensor, dim: int, block: int, size: int) -> Tensor:
     return values.index_select(dim, positions * 0 if block == -1 else positions // block)
 
 
-def fake_quantize(x: Tensor, format: Format, scale: Tensor, zero_point: Tensor) -> Tensor:
+def fake_quantize(x: Tensor, format: AffineFormat, scale: Tensor, zero_point: Tensor) -> Tensor:
     """The pair that stands for a fake-quant module."""
     if format.rounding != "half_even":
         raise RuntimeError(
@@ -115,7 +117,7 @@ class _TracedPair(Function):
         axis, blocks = attributes.get("axis"), None
         if "block_size" in attributes:
             axis, blocks = None, tuple(attributes["block_size"] if d == axis else 1 for d in range(x.dim()))
-        format = Format.of(zero_point.dtype, axis=axis, block_size=blocks, divide=True)
+        format = AffineFormat.of(zero_point.dtype, axis=axis, block_size=blocks, divide=True)
         return torch.ops.qk.fake_quant(x, scale, zero_point.int(), **format.options)
 
     @staticmethod

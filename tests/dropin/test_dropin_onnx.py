@@ -10,7 +10,7 @@ from dropin_support import INT8, PER_CHANNEL, assert_same_state, frozen, state_o
 from torch import nn
 
 import qk
-from qk._formats import Format
+from qk._formats import AffineFormat
 from qk._training import FakeQuantModule, Step, unobserved_range
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
@@ -63,7 +63,7 @@ def test_onnx_follows_the_flags_of_a_copy(dynamo, tmp_path):
 class Blocks(FakeQuantModule):
     def __init__(self, block_size):
         super().__init__()
-        self._step = Step(Format.of(torch.int4, block_size=block_size, divide=True), relu=True)
+        self._step = Step(AffineFormat.of(torch.int4, block_size=block_size, divide=True), relu=True)
         self._buffers.update(unobserved_range((0,)))
 
 

@@ -26,12 +26,15 @@ HOT = [
     "fused_rows<float, true,",
     "fused_rows<qk::BFloat16, true,",
     "fused_rows<qk::Float16, true,",
+    "fused_runs<",
 ]
-READ_ONLY = ["range_chunks<float, 4>", "range_chunks<qk::BFloat16, 8>", "range_chunks<qk::Float16, 8>"]
+READ_ONLY = ["range_chunks<float, 4,", "range_chunks<qk::BFloat16, 8,", "range_chunks<qk::Float16, 8,"]
 
 
 def hot(all_kernels, formula):
-    found = [code for name, code in all_kernels if f"::{formula}" in name and "map_elements" not in name]
+    found = [
+        (name, code) for name, code in all_kernels if f"::{formula}" in name and "map_elements" not in name
+    ]
     assert found, f"no kernel for {formula}"
     return found
 
@@ -51,19 +54,19 @@ def test_the_architectures():
 
 @pytest.mark.parametrize("formula", HOT + READ_ONLY)
 def test_hot_kernels_move_16_bytes_at_a_time(formula):
-    for code in hot(kernels(dump("-sass"), "Function : "), formula):
+    for name, code in hot(kernels(dump("-sass"), "Function : "), formula):
         assert len(re.findall(r"LDG\.E\.128", code)) >= (2 if "sum_chunks" in formula else 4)
-        assert "STG.E.128" in code or formula in READ_ONLY
+        assert "STG.E.128" in code or formula in READ_ONLY or "BlockQuant" in name
 
 
 @pytest.mark.parametrize("formula", HOT + READ_ONLY)
 def test_hot_kernels_do_not_spill(formula):
-    for usage in hot(kernels(dump("-res-usage"), "Function "), formula):
+    for _, usage in hot(kernels(dump("-res-usage"), "Function "), formula):
         assert " STACK:0 " in usage
 
 
 def test_four_blocks_of_fake_quant_fit_on_a_multiprocessor():
-    for usage in hot(kernels(dump("-res-usage"), "Function "), FAKE_QUANT):
+    for _, usage in hot(kernels(dump("-res-usage"), "Function "), FAKE_QUANT):
         assert int(re.search(r"REG:(\d+)", usage)[1]) <= 64
 
 

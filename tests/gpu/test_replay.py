@@ -133,6 +133,18 @@ CALLS = [
     ("cast_deq", lambda op: op(tensor(40, 16, dtype=torch.int16), [DeqScale(0.1).word])),
     ("cast_half", lambda op: op(integers(64), 0.1)),
     ("add_deq_relu", lambda op: op(integers(64), integers(64), 0.1)),
+    ("tensor_scale", lambda op: op(tensor(40, 64), "nvfp4")),
+    ("block_fake_quant", lambda op: op(tensor(40, 64), "nvfp4", enabled=integers(1))),
+    ("block_fake_quant", lambda op: op(tensor(64, 40), "q4_0,block=32x1")),
+    ("_block_fake_quant_with_mask", lambda op: op(tensor(40, 63), "int8_token")),
+    ("block_quant", lambda op: op(tensor(40, 64), "mxfp8")),
+    ("block_quant", lambda op: op(tensor(40, 64), "float8_row", min_val=tensor(40), max_val=tensor(40))),
+    (
+        "block_dequant",
+        lambda op: op(tensor(40, 64, dtype=torch.float8_e4m3fn), tensor(40, 1), None, "float8_row"),
+    ),
+    ("pack", lambda op: op(tensor(40, 64, dtype=torch.int8), 4)),
+    ("unpack", lambda op: op(tensor(40, 64, dtype=torch.uint8), 4)),
 ]
 
 

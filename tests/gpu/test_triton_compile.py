@@ -9,6 +9,7 @@ import subprocess
 import pytest
 import torch
 
+import qk
 from qk._ops import table
 from qk._ops.backends import interpreting_triton
 from qk._ops.backends.kernels import Outputs, kernels
@@ -377,6 +378,42 @@ def test_ops_without_tensor_parameters(compiled, op):
     assert not slow_signs(kernel) | inexact_signs(kernel)
 
 
+@pytest.mark.parametrize("name", qk.FORMATS)
+def test_a_named_format_is_one_wide_kernel(compiled, name):
+    op = OPS["_block_fake_quant_with_mask" if qk.FORMATS[name].gradient == "masked" else "block_fake_quant"]
+    launches = [compiled(op, on_device((rows, 4096), torch.bfloat16), name) for rows in (1, 33, 2**20)]
+    *before, kernel = launches[0]
+    assert len(before) == name.startswith("nvfp4")
+    assert not slow_signs(kernel) | inexact_signs(kernel)
+    assert len({each[-1].hash for each in launches}) == 1
+
+
+def block_round_trip(format, dtype):
+    results = OPS["block_quant"](x := on_device((64, 64), dtype), format)
+    OPS["block_dequant"](*results, format, OPS["tensor_scale"](x, format) if "nvfp4" in format else None)
+
+
+FORMAT_CALLS = {
+    "runs": lambda: block_round_trip("nvfp4_ct", torch.float32),
+    "zero points": lambda: block_round_trip("int8_token", torch.float16),
+    "columns": lambda: block_round_trip("q4_1,block=32x1", torch.float32),
+    "tiles": lambda: block_round_trip("mxfp8,block=32x32", torch.bfloat16),
+    "short blocks": lambda: OPS["_block_fake_quant_with_mask"](on_device((4, 64)), "q4_0,block=1x16"),
+    "pack": lambda: OPS["pack"](on_device((4, 13), torch.int8), 3),
+    "unpack": lambda: OPS["unpack"](on_device((4, 16), torch.uint8), 4, "halves", dtype=torch.int8),
+    "float quant": lambda: OPS["quant"](on_device((99,)), number(0.3), element="e4m3"),
+    "float dequant": lambda: OPS["dequant"](on_device((99,), torch.float8_e5m2), number(0.3)),
+    "float fake_quant": lambda: OPS["fake_quant"](on_device((99,)), number(0.3), element="e2m1"),
+}
+
+
+@pytest.mark.parametrize("name", FORMAT_CALLS)
+def test_the_other_calls_of_formats(compiled, name):
+    for kernel in compiled(FORMAT_CALLS[name]):
+        assert not inexact_signs(kernel)
+        assert not slow_signs(kernel) & {"spills", "integer division"}
+
+
 def test_every_op_is_compiled():
     assert {op for op, *_ in HOT + OTHERS} | {
         *PLAIN,
@@ -385,6 +422,8 @@ def test_every_op_is_compiled():
         "_observe_with_codes",
         "_decode",
         "requant.scalar",
+        *("tensor_scale", "block_quant", "block_dequant", "pack", "unpack"),
+        *("block_fake_quant", "_block_fake_quant_with_mask"),
     } >= set(table.OPS)
 
 

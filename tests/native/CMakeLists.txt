@@ -1,7 +1,7 @@
 option(QK_CUDA_ON_HOST "Also run the CUDA kernels' source on the host" OFF)
 
 find_package(Threads REQUIRED)
-add_executable(compare_backends compare_backends.cpp cases.cpp)
+add_executable(compare_backends compare_backends.cpp cases.cpp format_cases.cpp)
 target_link_libraries(compare_backends PRIVATE qk_cpu Threads::Threads)
 
 if(QK_CUDA_ON_HOST)

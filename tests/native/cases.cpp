@@ -37,17 +37,48 @@ bool is_float(DType dtype) { return dtype >= kFloat16; }
 }  // namespace
 
 Case::Case(uint64_t seed) : random_(seed) {
-  const Op op =
-      pick({Op::kRequant, Op::kRequant,   Op::kRequant,   Op::kRequant,   Op::kQuant,   Op::kQuant,
-            Op::kDequant, Op::kFakeQuant, Op::kFakeQuant, Op::kLsq,       Op::kLsq,     Op::kStraightThrough,
-            Op::kObserve, Op::kObserve,   Op::kObserve,   Op::kObserve,   Op::kObserve, Op::kObserve,
-            Op::kDecode,  Op::kCastDeq,   Op::kCastHalf,  Op::kAddDeqRelu});
+  const Op op = pick({Op::kRequant,
+                      Op::kRequant,
+                      Op::kRequant,
+                      Op::kRequant,
+                      Op::kQuant,
+                      Op::kQuant,
+                      Op::kDequant,
+                      Op::kFakeQuant,
+                      Op::kFakeQuant,
+                      Op::kLsq,
+                      Op::kLsq,
+                      Op::kStraightThrough,
+                      Op::kObserve,
+                      Op::kObserve,
+                      Op::kObserve,
+                      Op::kObserve,
+                      Op::kObserve,
+                      Op::kObserve,
+                      Op::kDecode,
+                      Op::kCastDeq,
+                      Op::kCastHalf,
+                      Op::kAddDeqRelu,
+                      Op::kTensorScale,
+                      Op::kBlockFakeQuant,
+                      Op::kBlockFakeQuant,
+                      Op::kBlockFakeQuant,
+                      Op::kBlockFakeQuant,
+                      Op::kBlockQuant,
+                      Op::kBlockQuant,
+                      Op::kBlockDequant,
+                      Op::kPack,
+                      Op::kUnpack});
   // Only a large reduction is split among threads or blocks.
-  choose_shape(op == Op::kObserve || op == Op::kLsq ? 12 : 40);
+  choose_shape(op == Op::kObserve || op == Op::kLsq || scans_blocks(op) ? 12 : 40);
   if (op == Op::kRequant) {
     plan_requant();
   } else if (op == Op::kObserve) {
     plan_observe();
+  } else if (op >= Op::kPack) {
+    plan_packing(op);
+  } else if (op >= Op::kTensorScale) {
+    plan_blocks(op);
   } else if (op >= Op::kCastDeq) {
     plan_ascend(op);
   } else {
@@ -56,7 +87,7 @@ Case::Case(uint64_t seed) : random_(seed) {
   std::ostringstream text;
   text << "seed " << seed << ", op " << int(op) << ", " << job.streams.in_dtype << " to "
        << job.streams.out_dtype << ", shape " << Sizes(sizes_) << ", strides " << Sizes(strides_)
-       << ", blocks " << Sizes(blocks_);
+       << ", blocks " << Sizes(blocks_) << " " << format_;
   description = text.str();
 }
 
@@ -146,8 +177,7 @@ plan::ActivationArguments Case::activation() {
   return pick<plan::ActivationArguments>({{}, {}, {}, {}, {true}, {true}, {false, 0, 6}, {false, -20.3, {}}});
 }
 
-template <class Plan>
-void Case::plan_twice(Plan plan) {
+void Case::plan_twice(const std::function<Job()>& plan) {
   job = plan();
   for (View& view : views_) {
     const bool must_move =
@@ -164,7 +194,9 @@ void Case::plan_twice(Plan plan) {
 void Case::plan_affine(Op op) {
   const bool decodes = op == Op::kDecode;
   const DType real = pick({kFloat32, kFloat32, kBFloat16, kFloat16, decodes ? kFloat32 : kFloat64});
-  const DType integer = decodes ? kUInt8 : pick({kInt8, kInt8, kUInt8, kInt16, kInt32});
+  const bool floats = op <= Op::kFakeQuant && real != kFloat64 && below(4) == 0;
+  const plan::Name element = floats ? plan::Name(kFloatTypes[below(5)].name) : std::nullopt;
+  const DType integer = decodes || floats ? kUInt8 : pick({kInt8, kInt8, kUInt8, kInt16, kInt32});
   const View& x =
       input(op == Op::kDequant || decodes ? integer : real, op == Op::kLsq ? Values::kFinite : Values::kData);
 
@@ -197,13 +229,13 @@ void Case::plan_affine(Op op) {
       parameter(pick({kFloat32, kFloat32, kFloat16, kBFloat16, kFloat64}), Values::kScale, scale_sizes);
   const bool fake = op == Op::kFakeQuant || op == Op::kLsq;
   const Values offsets = fake || decodes || below(4) ? Values::kZeroPoint : Values::kAnyInt32;
-  const View* zero_point = below(4)
+  const View* zero_point = below(4) && !floats
                                ? &parameter(pick({kInt32, kInt32, kInt8, kInt64, fake ? kFloat32 : kInt16}),
                                             offsets, zero_point_sizes)
                                : nullptr;
-  const std::string_view rounding = kRoundings[below(2) ? 0 : below(6)].name;
+  const std::string_view rounding = kRoundings[floats || below(2) ? 0 : below(6)].name;
   const bool divide = below(2);
-  const int64_t highest = pick({7, 127});
+  const int64_t highest = floats ? 127 : pick({7, 127});
   const View* grad = op == Op::kLsq ? &input(real, Values::kFinite) : nullptr;
   const View* enabled = fake && below(2) ? flag() : nullptr;
   const plan::ActivationArguments first = activation();
@@ -213,12 +245,12 @@ void Case::plan_affine(Op op) {
     const plan::GranularityArguments groups{.block_size = block_size};
     if (op == Op::kQuant) {
       const plan::OutputArguments output{integer, {}, highest == 7 ? plan::Int(7) : std::nullopt};
-      return plan::make_job(plan::QuantArguments{affine, groups, output, {rounding, divide}});
+      return plan::make_job(plan::QuantArguments{affine, groups, output, {rounding, divide}, element});
     }
-    if (op == Op::kDequant) return plan::make_job(plan::DequantArguments{affine, groups, real});
+    if (op == Op::kDequant) return plan::make_job(plan::DequantArguments{affine, groups, real, element});
     if (decodes) return plan::make_job(plan::DecodeArguments{{affine, groups, real}, mask, ~highest});
     const plan::GatedFakeQuantArguments gated{
-        {affine, groups, {rounding, divide}, ~highest, highest}, first, enabled};
+        {affine, groups, {rounding, divide}, ~highest, highest, element}, first, enabled};
     return grad ? plan::make_job(plan::LsqArguments{gated, *grad}) : plan::make_job(gated);
   });
   writes_mask = op == Op::kFakeQuant && below(3);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <random>
 #include <string>
 #include <vector>
@@ -43,15 +44,19 @@ class Case {
   const qk::View* flag();
   qk::plan::ActivationArguments activation();
 
-  template <class Plan>
-  void plan_twice(Plan plan);
+  std::string format_name(const std::string& block);
+
+  void plan_twice(const std::function<qk::Job()>& plan);
   void plan_affine(qk::Op op);
   void plan_observe();
   void plan_requant();
   void plan_ascend(qk::Op op);
+  void plan_blocks(qk::Op op);
+  void plan_packing(qk::Op op);
 
   std::mt19937_64 random_;
   Ints sizes_, strides_, blocks_, words_;
+  std::string format_;
   double scale_unit_ = 1;
   std::deque<Buffer> buffers_;
   std::deque<Ints> lists_;

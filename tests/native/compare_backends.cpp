@@ -50,12 +50,24 @@ struct Output {
   uint64_t bits(int64_t i) const { return at(i) == at(i) ? qk::reinterpret<uint64_t>(at(i)) : 1; }
 };
 
+int64_t output_size(const qk::Job& job) {
+  if (job.op == qk::Op::kTensorScale) return 1;
+  if (job.op == qk::Op::kPack) return job.size / job.packing.row * job.packing.row_bytes();
+  return job.size * (job.streams.half_block == qk::HalfBlock::kNo ? 1 : 2);
+}
+
+// block_quant's scales or offsets.
+Output for_each_block(const char* label, const qk::Job& job, DType dtype) {
+  const bool exists = job.op == qk::Op::kBlockQuant && dtype != DType::kNone;
+  return {label, exists ? as_kernels_see(dtype) : DType::kUInt8, exists * job.observation.groups, 0x55};
+}
+
 struct Results {
-  Output out, mask, codes, has_code, scale_sums, zero_point_sums, min, max, scale, zero_point;
+  Output out, mask, codes, has_code, scale_sums, zero_point_sums, min, max, scale, zero_point, block_scale,
+      block_offset;
 
   Results(const Case& c, uint64_t seed)
-      : out("out", c.job.streams.out_dtype,
-            c.writes_out * c.job.size * (c.job.streams.half_block == qk::HalfBlock::kNo ? 1 : 2), 0x55,
+      : out("out", c.job.streams.out_dtype, c.writes_out * output_size(c.job), 0x55,
             seed % 7 == 0 ? size_of(c.job.streams.out_dtype) : 0),
         mask("mask", DType::kUInt32, c.writes_mask ? qk::ceil_div(c.job.size, qk::kMaskBits) : 0, 0x55),
         codes("codes", DType::kUInt8, c.writes_codes * c.job.size, 0x55),
@@ -65,11 +77,13 @@ struct Results {
         min("min", DType::kFloat32, c, 0),
         max("max", DType::kFloat32, c, 1),
         scale("scale", DType::kFloat32, c, 2),
-        zero_point("zero point", DType::kInt32, c, 3) {}
+        zero_point("zero point", DType::kInt32, c, 3),
+        block_scale(for_each_block("block scale", c.job, c.job.blocks.scale_dtype)),
+        block_offset(for_each_block("block offset", c.job, c.job.blocks.offset_dtype)) {}
 
   auto all() const {
-    return std::array{&out, &mask, &codes, &has_code,  &scale_sums, &zero_point_sums,
-                      &min, &max,  &scale, &zero_point};
+    return std::array{&out, &mask, &codes, &has_code,   &scale_sums,  &zero_point_sums,
+                      &min, &max,  &scale, &zero_point, &block_scale, &block_offset};
   }
 };
 
@@ -79,6 +93,8 @@ void run(const Case& c, std::string_view backend, const Results& results) {
   if (c.writes_mask) job.streams.mask = results.mask.data<uint32_t>();
   job.streams.codes = results.codes.data<uint8_t>();
   job.streams.has_code = results.has_code.data<uint32_t>();
+  job.blocks.scale = results.block_scale.data<char>();
+  job.blocks.offset = results.block_offset.data<char>();
   job.sums[0] = results.scale_sums.data<double>();
   job.sums[1] = results.zero_point_sums.data<double>();
   job.observation.state = {results.min.data<float>(), results.max.data<float>(), results.scale.data<float>(),

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import qk
-from qk._formats import Format
+from qk._formats import AffineFormat
 from qk.deploy import RUNTIMES, Add, AveragePool, Grid, IntegerLayer, Mean, Rescale, Selection, Table
 from qk.deploy.pooling import Window
 from qk.deploy.runtimes.fma import fma
@@ -23,7 +23,9 @@ def grid(scale, zero_point=0, dtype=torch.int8, bounds=None):
     scale = torch.as_tensor(scale, dtype=torch.float32)
     zero_point = torch.as_tensor(zero_point).expand(scale.shape)
     narrowed = dict(zip(("quant_min", "quant_max"), bounds or (), strict=False))
-    return Grid(scale, zero_point, Format.of(dtype, axis=0 if scale.dim() else None, divide=True, **narrowed))
+    return Grid(
+        scale, zero_point, AffineFormat.of(dtype, axis=0 if scale.dim() else None, divide=True, **narrowed)
+    )
 
 
 def integers(on, *shape):

@@ -9,6 +9,8 @@ inline constexpr int kLanes = 1;
 
 template <class T>
 using Vec = T;
+template <class T>
+using Register = T;
 
 template <class Stored>
 QK_INLINE auto load(const Stored* from) {
@@ -35,6 +37,19 @@ QK_INLINE uint32_t to_bits(bool mask) { return mask; }
 template <class T>
 QK_INLINE T fold(T value, auto) {
   return value;
+}
+
+template <int, class T>
+QK_INLINE void fold_parts(T value, T* to, auto) {
+  *to = value;
+}
+template <class T>
+QK_INLINE T fold_each(const T* from, auto) {
+  return *from;
+}
+template <int, class T>
+QK_INLINE T spread(const T* values) {
+  return *values;
 }
 
 template <bool, class T>

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import qk
-from qk._formats import Format
+from qk._formats import AffineFormat
 from qk._ops.backends import why_missing
 from qk._ops.native import _C
 from qk._text import format_table
@@ -89,7 +89,7 @@ def _observed(x: Tensor, step: Step) -> list[Tensor]:
 
 
 def _observe(device: str) -> list[Tensor]:
-    x, int8 = _floats(device), Format.of(torch.int8)
+    x, int8 = _floats(device), AffineFormat.of(torch.int8)
     rows = x[..., :64].bfloat16()
     return [
         *_observed(x.clamp(max=1e3), Step(int8, "average", averaging_constant=0.3)),
@@ -102,7 +102,7 @@ def _observe(device: str) -> list[Tensor]:
 
 def _saved_codes(device: str) -> list[Tensor]:
     """A clamp and codes, the way back from those, and a fold."""
-    x, int8 = _floats(device), Format.of(torch.int8)
+    x, int8 = _floats(device), AffineFormat.of(torch.int8)
     state = State.unobserved((), x.device)
     y, mask, codes, has_code = direct().encode(x, *state[:4], with_mask=True, clamp_max=6.0)
     decoded = direct().decode(codes.view(x.shape), state.scale, state.zero_point, has_code)

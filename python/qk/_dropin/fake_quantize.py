@@ -30,7 +30,7 @@ from qk._dropin.settings import (
     step_of,
 )
 from qk._dropin.unset import unset_qparams
-from qk._formats import Format
+from qk._formats import AffineFormat
 from qk._training import FakeQuantModule, FixedRule, Rule, Stages, State, Step
 from qk._training.ddp import keep_ranges_local
 from qk._training.module import is_plain_call
@@ -187,7 +187,7 @@ class FakeQuantize(ABC, WithArgs, FakeQuantModule):
         if self._stages.rule.keeps_range:
             return step_of(observer)
         axis = self.ch_axis if self.is_per_channel else None
-        return Step(Format(ANY_INTEGERS, observer.quant_min, observer.quant_max, axis=axis))
+        return Step(AffineFormat(ANY_INTEGERS, observer.quant_min, observer.quant_max, axis=axis))
 
     def _range_owner(self) -> nn.Module | None:
         return self._modules["activation_post_process"] if self._stages.rule.keeps_range else None

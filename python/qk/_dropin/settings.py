@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from qk._formats import ELEMENT_DTYPES, ELEMENT_TYPES, Format
+from qk._formats import ELEMENT_DTYPES, ELEMENT_TYPES, AffineFormat
 from qk._training import Step
 
 PER_TENSOR = (torch.per_tensor_affine, torch.per_tensor_symmetric)
@@ -87,7 +87,7 @@ def check_simulable(observer: Any) -> None:
 
 
 def _make_step(low: int, high: int, zero_point: int | None, axis: int | None, constant: float | None) -> Step:
-    format = Format(ANY_INTEGERS, low, high, zero_point, axis)
+    format = AffineFormat(ANY_INTEGERS, low, high, zero_point, axis)
     return Step(format, "extremes" if constant is None else "average", constant or 0.0)
 
 

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qk._formats import Format
+from qk._formats import AffineFormat
 from qk._training import qparams_of
 from qk._training.state import QPARAMS, RANGE
 
 _KEYS = ("fake_quant_enabled", *QPARAMS, *(f"activation_post_process.{name}" for name in (*RANGE, "eps")))
 
 
-def unset_qparams(state_dict: Mapping[str, Any], prefix: str, format: Format) -> dict[str, Tensor]:
+def unset_qparams(state_dict: Mapping[str, Any], prefix: str, format: AffineFormat) -> dict[str, Tensor]:
     """The entries to replace. None in another class's state, or in a malformed one, which loading refuses."""
     entries: list[Any] = [state_dict.get(prefix + key) for key in _KEYS]
     if not all(isinstance(entry, Tensor) and entry.numel() and not entry.is_meta for entry in entries):

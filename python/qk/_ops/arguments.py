@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qk._formats import ELEMENT_TYPES
+from qk._formats import ELEMENT_TYPES, FLOAT_DTYPES
 from qk._ops.cuda_graphs import is_being_captured
 from qk._ops.plan import dtype_name
 from qk._ops.results import expect_out_like
@@ -104,8 +104,22 @@ def output_range(
             raise RuntimeError(f"qk.{op}: dtype {dtype} is a range to clamp to, so it needs clamp=True")
         quant_min, quant_max = _range_within(op, dtype, quant_min, quant_max)
         dtype = ELEMENT_TYPES[dtype].storage
-    expect_dtype(op, dtype, (torch.int8, torch.uint8, torch.int16, torch.int32), " or a sub-byte integer")
+    expect_dtype(
+        op,
+        dtype,
+        (torch.int8, torch.uint8, torch.int16, torch.int32),
+        " or a sub-byte integer" + ", a float8 or a float4" * (op == "quant"),
+    )
     return {"dtype": dtype, "quant_min": quant_min, "quant_max": quant_max}
+
+
+def float_element(op: str, dtype: torch.dtype | None, element: str | None) -> str | None:
+    """The float type that either argument names. None means integers."""
+    if dtype is None or dtype not in FLOAT_DTYPES:
+        return element
+    if element not in (None, FLOAT_DTYPES[dtype].name):
+        raise RuntimeError(f"qk.{op}: dtype is {dtype_name(dtype)}, but element is {element!r}")
+    return FLOAT_DTYPES[dtype].name
 
 
 def simulated_range(
@@ -116,7 +130,7 @@ def simulated_range(
         return -128 if quant_min is None else quant_min, 127 if quant_max is None else quant_max
     if dtype not in (torch.int8, torch.uint8, torch.int16, *_SUB_BYTE):
         raise RuntimeError(
-            f"qk.fake_quant: dtype is {dtype}, but must be int8, uint8, int16 or a sub-byte integer"
+            f"qk.fake_quant: dtype is {dtype}, but must be int8, uint8, int16 or a sub-byte integer, a float8 or a float4"
         )
     return _range_within("fake_quant", dtype, quant_min, quant_max)
 

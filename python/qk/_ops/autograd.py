@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.autograd import Function, forward_ad
 
 from qk import _torch
+from qk._block_formats import format_named
 from qk._ops.native import LIBRARY
 from qk._ops.shortcut import shortcut, traceable_shortcut
 from qk._ops.table import OPS, STATE
@@ -23,6 +24,8 @@ _gated_fake_quant = OPS["gated_fake_quant"].overload
 _fake_quant_with_mask = traceable_shortcut("_fake_quant_with_mask", OPS["_fake_quant_with_mask"].overload)
 _straight_through = traceable_shortcut("_straight_through", OPS["_straight_through"].overload)
 _lsq = OPS["_lsq"].overload
+_block_fake_quant = OPS["block_fake_quant"].overload
+_block_fake_quant_with_mask = OPS["_block_fake_quant_with_mask"].overload
 
 
 class Masked(Function):
@@ -48,11 +51,24 @@ class _StraightThrough(Masked):
     """Only x needs a gradient, so one bit per element is saved."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, args: tuple[Any, ...], options: dict[str, Any]) -> Any:  # type: ignore[override]
-        y, mask = _fake_quant_with_mask(x, *args, **options)
+    def forward(ctx: Any, x: Tensor, op: Any, call: tuple[tuple[Any, ...], dict[str, Any]]) -> Any:  # type: ignore[override]
+        y, mask = op(x, *call[0], **call[1])
         ctx.save_for_backward(mask)
         ctx.strides = y.stride()  # the order of the mask's bits
         return y
+
+
+class _Plain(Function):
+    """The gradient passes unchanged, so nothing is saved."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        with _torch.below_autograd():
+            return _block_fake_quant(x, *args, **options)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad, None, None
 
 
 class _Learned(Function):
@@ -99,19 +115,36 @@ def _fake_quant_autograd(
     if scale is None:
         raise RuntimeError("qk.fake_quant: scale is None, but must be a tensor")
     if _torch.in_forward_ad():
-        _refuse_tangents(x, scale, zero_point)
+        _refuse_tangents("fake_quant", x, scale, zero_point)
     if torch.is_grad_enabled():
         if scale.requires_grad or (zero_point is not None and zero_point.requires_grad):
+            if options.get("element"):
+                raise RuntimeError(
+                    "qk.fake_quant: scale requires grad, but that of a float element cannot be learned"
+                )
             return _Learned.apply(x, scale, zero_point, (quant_min, quant_max), options)
         if x.requires_grad:
-            return _StraightThrough.apply(x, (scale, zero_point, quant_min, quant_max), options)
+            return _StraightThrough.apply(
+                x, _fake_quant_with_mask, ((scale, zero_point, quant_min, quant_max), options)
+            )
     with _torch.below_autograd():
         return op(x, scale, zero_point, quant_min, quant_max, **options)
 
 
-def _refuse_tangents(*tensors: Tensor | None) -> None:
+def _block_fake_quant_autograd(x: Tensor, format: str, *args: Any, **options: Any) -> Any:
+    if _torch.in_forward_ad():
+        _refuse_tangents("block_fake_quant", x)
+    if not (torch.is_grad_enabled() and x.requires_grad):
+        with _torch.below_autograd():
+            return _block_fake_quant(x, format, *args, **options)
+    if format_named(format, "block_fake_quant").gradient == "plain":
+        return _Plain.apply(x, (format, *args), options)
+    return _StraightThrough.apply(x, _block_fake_quant_with_mask, ((format, *args), options))
+
+
+def _refuse_tangents(op: str, *tensors: Tensor | None) -> None:
     if any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors):
-        raise RuntimeError("qk.fake_quant: forward-mode differentiation is not supported; use backward")
+        raise RuntimeError(f"qk.{op}: forward-mode differentiation is not supported; use backward")
 
 
 def marks_state_changed(op: Any, x: Tensor, *args: Any, **options: Any) -> Any:
@@ -124,6 +157,8 @@ def marks_state_changed(op: Any, x: Tensor, *args: Any, **options: Any) -> Any:
 for _op in OPS.values():
     if _op.autograd == "fake_quant":
         LIBRARY.impl(_op.name, shortcut(_op.name, partial(_fake_quant_autograd, _op.overload)), "Autograd")
+    elif _op.autograd == "block_fake_quant":
+        LIBRARY.impl(_op.name, _block_fake_quant_autograd, "Autograd")
     elif _op.autograd != "warn":
         LIBRARY.impl(_op.name, torch.library.fallthrough_kernel, "Autograd")
     if _op.autograd == "in_place":

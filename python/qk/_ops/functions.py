@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from qk._formats import FLOAT_DTYPES
 from qk._ops.arguments import (
     as_bias,
     as_integer,
@@ -15,6 +16,7 @@ from qk._ops.arguments import (
     as_zero_point,
     call,
     expect_dtype,
+    float_element,
     output_range,
     simulated_range,
 )
@@ -148,6 +150,7 @@ def quant(
     rounding: str = "half_even",
     divide: bool = False,
     out: Tensor | None = None,
+    element: str | None = None,
 ) -> Tensor:
     """Floats to integers: `clamp(R(x / scale) + zero_point, quant_min, quant_max)`. NaN gives the zero point.
 
@@ -158,8 +161,11 @@ def quant(
         dtype: int8 (the default), uint8, int16, int32, or a sub-byte dtype such as `torch.int4`.
         divide: Divide by the scale, as ONNX does. Otherwise multiply by its reciprocal, as torch does.
         out: Where to put the result. It may not overlap an input.
+        element: "e4m3", "e5m2", "e2m3", "e3m2" or "e2m1", to round to that float and give its codes, a byte
+            each. A float8 or float4 `dtype` does the same.
     """
     op = "quant"
+    element = float_element(op, dtype, element)
     return call(
         op,
         out,
@@ -170,7 +176,8 @@ def quant(
         block_size=block_size,
         rounding=rounding,
         divide=divide,
-        **output_range(op, dtype, quant_min, quant_max),
+        element=element,
+        **output_range(op, None if dtype in FLOAT_DTYPES else dtype, quant_min, quant_max),
     )
 
 
@@ -184,11 +191,12 @@ def dequant(
     block_size: Sequence[int] | None = None,
     dtype: torch.dtype | None = None,
     out: Tensor | None = None,
+    element: str | None = None,
 ) -> Tensor:
     """Integers to floats: `(x - zero_point) * scale`, with the difference exact.
 
-    `x` is int8, uint8, int16 or int32, and `dtype` float32 (the default), bfloat16, float16 or float64. The
-    other arguments are `quant`'s.
+    `x` is int8, uint8, int16, int32 or float8, or else the uint8 codes of `element`. `dtype` is float32 (the
+    default), bfloat16, float16 or float64. The other arguments are `quant`'s.
     """
     op = "dequant"
     expect_dtype(op, dtype, (torch.float32, torch.bfloat16, torch.float16, torch.float64))
@@ -201,6 +209,7 @@ def dequant(
         axis=axis,
         block_size=block_size,
         dtype=dtype,
+        element=element,
     )
 
 
@@ -217,6 +226,7 @@ def fake_quant(
     dtype: torch.dtype | None = None,
     rounding: str = "half_even",
     divide: bool = False,
+    element: str | None = None,
 ) -> Tensor:
     """`dequant(quant(x))` in one pass, in x's dtype. NaN stays NaN.
 
@@ -226,11 +236,16 @@ def fake_quant(
     Args:
         zero_point: A float one is rounded to even.
         quant_min: With `quant_max`, the range; by default that of `dtype`, and so -128 and 127.
-        dtype: The integer dtype to simulate: int8, uint8, int16, or a sub-byte dtype such as `torch.int4`.
+        dtype: What to simulate: int8, uint8, int16, a sub-byte dtype such as `torch.int4`, float8 or float4.
 
     The other arguments are `quant`'s.
     """
     op = "fake_quant"
+    element = float_element(op, dtype, element)
+    if element is not None:
+        if dtype is not None and dtype not in FLOAT_DTYPES:
+            raise RuntimeError(f"qk.{op}: dtype is {dtype}, but element is {element!r}")
+        dtype = None
     return call(
         op,
         None,
@@ -242,4 +257,5 @@ def fake_quant(
         block_size=block_size,
         rounding=rounding,
         divide=divide,
+        element=element,
     )

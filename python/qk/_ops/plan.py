@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qk._block_formats import Format, format_named
+from qk._formats import FLOAT_DTYPES, FLOAT_TYPES, FloatType
 from qk._ops.native import _C
 from qk._ops.results import Arguments
 from qk._ops.table import Op
@@ -38,7 +40,7 @@ class Call:
     """A call that passed its checks. `job` has its options resolved: aliases, default dtypes and ranges."""
 
     op: Op
-    arguments: Arguments  # with the fields of its format, if it names one
+    arguments: Arguments  # with the fields of its affine format, if it names one
     job: _C.Job
 
     @property
@@ -55,6 +57,19 @@ class Call:
     def gate(self) -> Tensor | None:
         """fake_quant's switch."""
         return self.arguments.get("fake_quant_enabled", self.arguments.get("enabled"))
+
+    @property
+    def format(self) -> Format:
+        """Of a block format's op."""
+        return format_named(self.arguments["format"])
+
+    @property
+    def floats(self) -> FloatType | None:
+        """The element of quant, dequant or fake_quant, unless it is an integer."""
+        if "element" not in self.arguments:
+            return None
+        codes = self.inputs[0].dtype if self.job.kernel == "dequant" else self.arguments.get("dtype")
+        return FLOAT_TYPES.get(self.arguments["element"]) or FLOAT_DTYPES.get(codes)  # type: ignore[arg-type]
 
     @property
     def clamp(self) -> tuple[float, ...]:
@@ -82,6 +97,6 @@ def plan(op: Op, arguments: Arguments, describe: Callable[[Tensor], _C.View] = v
         return dtype_name(value) if isinstance(value, torch.dtype) else value
 
     job = op.make_job({name: native(value) for name, value in arguments.items()})
-    if "format" in arguments:
-        arguments = arguments | _C.parse_format(arguments["format"])
+    if job.kernel == "observe" and "format" in arguments:
+        arguments = arguments | _C.parse_affine_format(arguments["format"])
     return Call(op, arguments, job)

@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qk._block_formats import format_named
+from qk._formats import FLOAT_TYPES
+
 MASK_BITS = 32
 
 Arguments = dict[str, Any]
@@ -45,7 +48,8 @@ def empty_mask(x: Tensor) -> Tensor:
 
 
 def codes(a: Arguments) -> Tensor:
-    return like(a["x"], a["dtype"] or torch.int8)
+    element = FLOAT_TYPES.get(a.get("element", ""))
+    return like(a["x"], a["dtype"] or (element.storage if element else torch.int8))
 
 
 def floats(a: Arguments) -> Tensor:
@@ -75,6 +79,31 @@ def gradient_and_sums(a: Arguments) -> tuple[Tensor, ...]:
     x = a["x"]
     parameters = (x.new_empty(()) if p is None else like(p) for p in (a["scale"], a["zero_point"]))
     return like(x), *(x.new_empty_strided(p.shape, p.stride(), dtype=torch.float64) for p in parameters)
+
+
+def block_codes(a: Arguments) -> tuple[Tensor, Tensor, Tensor]:
+    x, format = a["x"], format_named(a["format"], "block_quant")
+    (of_codes, of_scale, of_offset), counts = format._dtypes(x.dtype), format._counts(x.shape)
+    offset = (
+        x.new_empty(0, dtype=torch.float32) if of_offset is None else x.new_empty(counts, dtype=of_offset)
+    )
+    return like(x, of_codes), x.new_empty(counts, dtype=of_scale), offset
+
+
+def block_floats(a: Arguments) -> Tensor:
+    as_input = format_named(a["format"], "block_dequant").storage == "input"
+    return like(a["codes"], a["dtype"] or (a["scale"].dtype if as_input else torch.float32))
+
+
+def packed(a: Arguments) -> Tensor:
+    codes: Tensor = a["codes"]
+    return codes.new_empty((*codes.shape[:-1], (codes.shape[-1] * a["bits"] + 7) // 8), dtype=torch.uint8)
+
+
+def unpacked(a: Arguments) -> Tensor:
+    packed: Tensor = a["packed"]
+    length = packed.shape[-1] * 8 // a["bits"] if a["length"] is None else a["length"]
+    return packed.new_empty((*packed.shape[:-1], length), dtype=a["dtype"] or torch.uint8)
 
 
 def deq_bytes(a: Arguments) -> Tensor:

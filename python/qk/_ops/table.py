@@ -39,7 +39,7 @@ class Op:
         allocate: Callable[[Arguments], Any],
         parameters: tuple[str, ...] = (),
         inputs: tuple[str, ...] = ("x",),
-        autograd: Literal["none", "warn", "in_place", "fake_quant"] = "none",
+        autograd: Literal["none", "warn", "in_place", "fake_quant", "block_fake_quant"] = "none",
     ) -> None:
         self.name, self.allocate, self.autograd = name, allocate, autograd
         self.parameters, self.inputs = parameters, inputs
@@ -80,6 +80,14 @@ OPS = {
         Op("cast_deq", results.deq_bytes),
         Op("cast_half", lambda a: results.like(a["x"], torch.float16)),
         Op("add_deq_relu", lambda a: results.like(a["a"], torch.float16), inputs=("a", "b")),
+        # An empty tensor's stays 1, since no kernel runs.
+        Op("tensor_scale", lambda a: a["x"].new_ones((), dtype=torch.float32)),
+        Op("block_quant", results.block_codes),
+        Op("block_fake_quant", results.rounded, autograd="block_fake_quant"),
+        Op("_block_fake_quant_with_mask", results.rounded_and_mask),
+        Op("block_dequant", results.block_floats, inputs=("codes",), autograd="warn"),
+        Op("pack", results.packed, inputs=("codes",)),
+        Op("unpack", results.unpacked, inputs=("packed",)),
     )
 }
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from qk import _torch
-from qk._formats import Format
+from qk._formats import AffineFormat
 from qk._ops.cuda_graphs import is_being_captured
 from qk._training.flags import read_flag
 from qk._training.saving import Saver
@@ -62,7 +62,7 @@ def saving_step(saver: Saver, x: Tensor, step: Step, state: State, enabled: Tens
     return saver.note(direct().attach(x, (y, rounding.mask)), rounding.decode, (), rounding.encoded)
 
 
-def _has_codes(x: Tensor, format: Format, enabled: Tensor) -> bool:
+def _has_codes(x: Tensor, format: AffineFormat, enabled: Tensor) -> bool:
     """A CUDA graph obeys the flag each time that it is replayed, so it must be ready for floats."""
     fits = x.dtype != torch.float64 and format.quant_max - format.quant_min < _MOST_CODES
     return fits and not is_being_captured(x) and read_flag(enabled)
@@ -77,7 +77,7 @@ def _round_again(step: Step, x: Tensor, scale: Tensor, zero_point: Tensor, enabl
     return fake_quant(x, step, scale, zero_point, enabled)
 
 
-def _decode(format: Format, shape: Any, strides: Any, dtype: torch.dtype, *encoded: Tensor) -> Tensor:
+def _decode(format: AffineFormat, shape: Any, strides: Any, dtype: torch.dtype, *encoded: Tensor) -> Tensor:
     codes, has_code, scale, zero_point = encoded
     options = format.quant_min, format.axis, format.block_size, dtype
     y: Tensor = direct().decode(codes.as_strided(shape, strides), scale, zero_point, has_code, *options)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qk._formats import Format
+from qk._formats import AffineFormat
 from qk._training.step import State
 
 RANGE = ("min_val", "max_val")
@@ -63,7 +63,7 @@ class _Damaged(Exception):
 
 
 def prepare_to_load(
-    places: Mapping[str, tuple[nn.Module, str]], format: Format, state_dict: dict[str, Any], prefix: str
+    places: Mapping[str, tuple[nn.Module, str]], format: AffineFormat, state_dict: dict[str, Any], prefix: str
 ) -> None:
     """Checks a module's entries, then gives them and its tensors like shapes, so that copying cannot fail.
 
@@ -102,7 +102,7 @@ def _converted(name: str, value: Any, own: Tensor) -> Tensor:
     return converted
 
 
-def _fitted(saved: dict[str, Tensor], own: Mapping[str, Tensor], format: Format) -> dict[str, Tensor]:
+def _fitted(saved: dict[str, Tensor], own: Mapping[str, Tensor], format: AffineFormat) -> dict[str, Tensor]:
     """The saved tensors, in the shapes that the module will have."""
     for first, second in (RANGE, QPARAMS):
         if (first in saved) != (second in saved):
@@ -143,7 +143,7 @@ def _agreed_shape(saved: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> tup
     return next(iter(shapes.values()), None)
 
 
-def _check_values(saved: Mapping[str, Tensor], format: Format) -> None:
+def _check_values(saved: Mapping[str, Tensor], format: AffineFormat) -> None:
     def expect(name: str, valid: Tensor, rule: str) -> None:
         if not valid.all():
             raise _Damaged(f"{name} holds {saved[name][~valid].flatten()[0].item()}, but must be {rule}")

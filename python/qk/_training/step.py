@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from qk import _torch
-from qk._formats import Format
+from qk._formats import AffineFormat
 from qk._ops.autograd import Masked
 from qk._ops.shortcut import shortcut
 from qk._ops.table import OPS
@@ -27,7 +27,7 @@ Fold = tuple[()] | tuple[Tensor, bool]  # the fused op's `gain` and `unfold`, or
 class Step(NamedTuple):
     """The format to round to, and the options of `torch.ops.qk.observe` that move the range."""
 
-    format: Format
+    format: AffineFormat
     update: str = "extremes"
     averaging_constant: float = 0.01
     range_min: float | None = None
@@ -111,7 +111,7 @@ def observe_range(low: Tensor, high: Tensor, step: Step, state: State) -> None:
 
 
 def qparams_of(
-    min_val: Tensor, max_val: Tensor, format: Format, eps: Tensor | None = None
+    min_val: Tensor, max_val: Tensor, format: AffineFormat, eps: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """The scale and zero point of a known range, in its shape. An unobserved group gets 1 and 0."""
     state = State.unobserved(tuple(min_val.shape), min_val.device, eps)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from qk._buffers import ExactBuffers
-from qk._formats import Format
+from qk._formats import AffineFormat
 from qk._ops.functions import dequant, quant
 
 INT32 = torch.iinfo(torch.int32)
@@ -32,7 +32,7 @@ class Grid(ExactBuffers):
     per_tensor: bool = _from_format("per_tensor")
     rounding: str = _from_format("rounding")
 
-    def __init__(self, scale: Tensor, zero_point: Tensor, format: Format) -> None:
+    def __init__(self, scale: Tensor, zero_point: Tensor, format: AffineFormat) -> None:
         super().__init__()
         self._format = format
         shape = torch.Size() if format.per_tensor else scale.shape

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from qk._formats import Format
+from qk._formats import AffineFormat
 from qk._ops.functions import quantize_multiplier
 from qk.deploy.grid import INT32, Grid
 from qk.deploy.ops import GivesFloats, OnRuntime
@@ -58,7 +58,7 @@ class IntegerLayer(OnRuntime):
         return self._fixed_point(1)
 
     def accumulator_grid(self) -> Grid:
-        format = Format.of(torch.int32, axis=self.channel_axis, divide=True)
+        format = AffineFormat.of(torch.int32, axis=self.channel_axis, divide=True)
         return Grid(self.accumulator_scale, torch.zeros_like(self.bias), format)
 
     def accumulate(self, q: Tensor) -> Tensor:

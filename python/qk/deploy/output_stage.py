@@ -10,7 +10,7 @@ from torch import fx, nn
 
 from qk._capture import TrainableGraph, aten
 from qk._capture.program import ANCHOR
-from qk._formats import Format
+from qk._formats import AffineFormat
 from qk._paths import fetch
 from qk.deploy.aten_forms import TABLES, clamp_of, sole_user
 from qk.deploy.grid import Grid
@@ -38,7 +38,7 @@ class OutputStages:
             # Training put no grid before the table. Q3.12 reaches ±8, past where sigmoid and tanh saturate
             # in 8 bits, and rounding to it moves their results by at most 1/64 of a step.
             scale = torch.tensor(2.0**-12, device=fetch(self._prepared, ANCHOR).device)
-            grid = Grid(scale, torch.zeros_like(scale), Format.of(torch.int16, divide=True))
+            grid = Grid(scale, torch.zeros_like(scale), AffineFormat.of(torch.int16, divide=True))
             return OutputStage([node], grid, grid, "")
         stage = self.starting_at(user)
         return stage and stage._replace(nodes=[node, *stage.nodes])

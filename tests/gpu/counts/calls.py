@@ -3,7 +3,11 @@
 An entry makes its inputs, and gives the call, its number of elements, and the bytes that each one must move.
 """
 
+from functools import partial
+
 import torch
+
+import qk
 
 ops = torch.ops.qk
 BF16, F32 = torch.bfloat16, torch.float32
@@ -67,6 +71,19 @@ def decode():
     return lambda: [ops._decode(codes, *parameters, has_code)], codes.numel(), 5 + MASK
 
 
+def block_fake_quant(dtype, name):
+    """A tensor scale takes one more read."""
+    x, format = torch.randn(SQUARE).to(dtype), qk.FORMATS[name]
+    masked = format.gradient == "masked"
+
+    def call():
+        return ops._block_fake_quant_with_mask(x, name) if masked else [ops.block_fake_quant(x, name)]
+
+    return call, x.numel(), (3 if format.tensor_scale else 2) * dtype.itemsize + masked * MASK
+
+
+# mxfp8 and mxfp6 have mxfp4's kernel.
+FORMATS = [name for name in qk.FORMATS if name not in ("mxfp8", "mxfp6")]
 AS_QUANTIZER = {"format": "int8,divide=True"}
 GROUPS_OF_32 = {"groups": (4096, 128), "block_size": (1, 32)}
 
@@ -97,6 +114,8 @@ CALLS = {
         F32, SQUARE, (4096,), folded=True, axis=0, **AS_QUANTIZER
     ),
     "float32 from codes, per tensor": decode,
+    **{f"bfloat16 {name}": partial(block_fake_quant, BF16, name) for name in FORMATS},
+    **{f"float32 {name}": partial(block_fake_quant, F32, name) for name in ("int4_weight_only", "nvfp4_ct")},
 }
 
 # Instructions for each byte. An H100 can issue about 11 for each that it moves, not all at the full rate.

@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qk._ops.backends import minifloats
+
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
 
 
@@ -107,13 +109,18 @@ def _over_scale(x: Tensor, s: Tensor, divide: bool) -> Tensor:
 
 
 def quant(x: Tensor, each: Granularity, a: Any) -> Tensor:
-    r = round_float(_over_scale(x, each(a.scale, _working_dtype(x.dtype)), a.divide), a.rounding)
+    t = _over_scale(x, each(a.scale, _working_dtype(x.dtype)), a.divide)
+    if a.floats:
+        return minifloats.code_of(t, a.floats)
+    r = round_float(t, a.rounding)
     level = r.double().masked_fill(r.isnan(), 0) + each(a.zero_point, torch.int64).double()
     return _saturate(level, a.quant_min, a.quant_max)
 
 
 def dequant(q: Tensor, each: Granularity, a: Any, dtype: torch.dtype) -> Tensor:
     working = _working_dtype(dtype)
+    if a.floats:
+        return (minifloats.value_of(q, a.floats) * each(a.scale, working)).to(dtype)
     return ((q.long() - each(a.zero_point, torch.int64)).to(working) * each(a.scale, working)).to(dtype)
 
 
@@ -132,7 +139,7 @@ def fake_quant(x: Tensor, each: Granularity, a: Any) -> FakeQuantized:
     s, z = each(a.scale, _working_dtype(x.dtype)), each(a.zero_point, torch.int64)
     t = _over_scale(x, s, a.divide)
     steps = torch.where(x.isnan(), t, (q - z).to(s.dtype))
-    inside = round_float(t, a.rounding) == steps
+    inside = t.abs() <= a.floats.top if a.floats else round_float(t, a.rounding) == steps
     return FakeQuantized(y, inside, torch.where(inside, steps - t, steps), torch.where(inside, 0, -s))
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from qk._ops.cuda_graphs import check_replayable, is_being_captured
@@ -28,9 +29,16 @@ class Outputs:
     has_code: Tensor | None = None  # a mask that comes with them
     sums: Sequence[Tensor] = ()  # LSQ's, zeroed, each with its parameter's strides
     keep_other_half: bool = False  # of cast_deq's blocks; otherwise it is zeroed
+    scale: Tensor | None = None  # block_quant's
+    offset: Tensor | None = None
 
 
 Run = Callable[[Call, Outputs], None]
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """A float8 tensor as its codes, and any other as it is."""
+    return tensor.view(torch.uint8) if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
 
 
 def _has_strides(tensor: Tensor, strides: Sequence[int]) -> bool:
@@ -82,6 +90,9 @@ def _allocating(run: Run, op: Op, *args: Any, **kwargs: Any) -> Any:
             if call.arguments[name] is not None
         }
         _launch(run, plan(op, {**call.arguments, **dense}), Outputs(results[0], sums=sums))
+    elif call.job.kernel == "block_quant":
+        codes, scale, offset = results
+        _launch(run, call, Outputs(codes, scale=scale, offset=offset if offset.numel() else None))
     elif isinstance(results, tuple):
         result, mask, *codes = results
         _launch(run, call, Outputs(result, mask if mask.numel() else None, *codes))

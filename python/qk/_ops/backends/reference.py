@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qk._ops.backends import definitions, observer
+from qk._ops.backends import blocks, definitions, observer
 from qk._ops.backends.definitions import Granularity
-from qk._ops.backends.kernels import Outputs
+from qk._ops.backends.kernels import Outputs, as_bytes
 from qk._ops.plan import Call
 from qk._ops.results import MASK_BITS
 
@@ -32,6 +32,7 @@ def _arguments(call: Call) -> Any:
     """As attributes, with each name in its main spelling and each default filled in."""
     resolved = ("quant_min", "quant_max", "rounding", "arithmetic", "update")
     given = {"relu": False, "gain": None, **call.arguments, "gate": call.gate, "bounds": call.clamp}
+    given["floats"] = call.floats
     return SimpleNamespace(**given | {name: getattr(call.job, name) for name in resolved})
 
 
@@ -65,6 +66,13 @@ def _cast_deq(a: Any, outputs: Outputs) -> Tensor:
     return blocks.view(result.shape)
 
 
+def _block_quant(rounded: blocks.Rounded, outputs: Outputs) -> Tensor:
+    for result, values in ((outputs.scale, rounded.scale), (outputs.offset, rounded.offset)):
+        if result is not None and values is not None:
+            result.copy_(blocks.stored(values, result.dtype))
+    return rounded.codes
+
+
 def run(call: Call, outputs: Outputs) -> None:
     a, x = _arguments(call), call.inputs[0]
     each = Granularity(x, call.arguments.get("axis"), call.arguments.get("block_size"))
@@ -94,8 +102,21 @@ def run(call: Call, outputs: Outputs) -> None:
             y = definitions.cast_half(x, a.scale)
         case "add_deq_relu":
             y = definitions.add_deq_relu(x, a.b, a.scale)
+        case "tensor_scale":
+            y = blocks.tensor_scale(x, call.format)
+        case "block_fake_quant":
+            rounded, on = blocks.round_blocks(x, call.format, a), each.is_on(a.gate)
+            y, inside = torch.where(on, rounded.y, x), rounded.inside | ~on
+        case "block_quant":
+            y = _block_quant(blocks.round_blocks(x, call.format, a), outputs)
+        case "block_dequant":
+            y = blocks.block_dequant(x, call.format, a)
+        case "pack" if outputs.result is not None:
+            y = blocks.pack(x, a.bits, a.order.lower(), outputs.result.shape[-1])
+        case "unpack" if outputs.result is not None:
+            y = blocks.unpack(x, a.bits, a.order.lower(), outputs.result.shape[-1], a.dtype == torch.int8)
     if outputs.result is not None:
-        outputs.result.copy_(y)  # integers keep their low bits
+        as_bytes(outputs.result).copy_(y)  # integers keep their low bits
     if outputs.mask is not None:
         outputs.mask.copy_(_pack(inside, x))
     if outputs.codes is not None and outputs.has_code is not None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qk._formats import Format
+from qk._formats import AffineFormat
 from qk._qdq import QParams, node
 from qk.deploy.grid import Grid
 from qk.deploy.layers import FloatLayer, IntegerLayer, StoredWeight
@@ -71,7 +71,9 @@ class EagerWeight(nn.Module):
         super().__init__()
         axis, blocks, self.dtype = (dequantize._options[name] for name in ("axis", "block_size", "dtype"))
         grid = Grid(
-            dequantize.scale, dequantize.zero_point, Format.of(weight.dtype, axis=axis, block_size=blocks)
+            dequantize.scale,
+            dequantize.zero_point,
+            AffineFormat.of(weight.dtype, axis=axis, block_size=blocks),
         )
         self.weight_grid = _Stored(grid, weight.shape)
 
@@ -90,7 +92,7 @@ class _Layer(nn.Module):
         self.register_buffer("bias", layer.bias)
         weight_grid = layer.weight_grid
         step = layer.accumulator_scale[: weight_grid.scale.numel()]
-        bias_grid = Grid(step, torch.zeros_like(step), Format.of(torch.int32, axis=weight_grid.axis))
+        bias_grid = Grid(step, torch.zeros_like(step), AffineFormat.of(torch.int32, axis=weight_grid.axis))
         self.input_grid = _Activation(layer.input_grid)
         self.weight_grid = _Stored(weight_grid, layer.weight.shape)
         self.bias_grid = _Stored(bias_grid, layer.bias.shape)

@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qk._formats import Format
+from qk._formats import AffineFormat
 
 
-def group_shape(format: Format, x: Tensor) -> tuple[int, ...]:
+def group_shape(format: AffineFormat, x: Tensor) -> tuple[int, ...]:
     """x's shape, with each group reduced to one element."""
     if format.block_size is not None:
         return format.groups(x) or ()
     return tuple(size if dim == format.axis else 1 for dim, size in enumerate(x.shape))
 
 
-def spread(values: Tensor, format: Format, x: Tensor) -> Tensor:
+def spread(values: Tensor, format: AffineFormat, x: Tensor) -> Tensor:
     """One value for each group, in a shape that broadcasts against x."""
     values = values.reshape(group_shape(format, x))
     for dim, block in enumerate(format.block_size or ()):

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from qk._formats import ELEMENT_TYPES, Format, first_that_holds
+from qk._formats import ELEMENT_TYPES, AffineFormat, first_that_holds
 from qk._training import State, Step, qparams_of, unobserved_range
 from qk._training.step import observe_range
 from qk.quantization.spec._groups import returned_range
@@ -53,7 +53,7 @@ class QParamsCalculatorBase(Registry, nn.Module):
         self._unclaimed = set(kwargs)
         midpoint = None if qscheme == QuantizationScheme.ASYMMETRIC else (quant_min + quant_max + 1) // 2
         element = first_that_holds(quant_min, quant_max, (dtype, target_dtype)) or ELEMENT_TYPES[torch.int32]
-        format = Format(element, quant_min, quant_max, midpoint, *granularity._outline(), divide=True)
+        format = AffineFormat(element, quant_min, quant_max, midpoint, *granularity._outline(), divide=True)
         self._step = Step(format, self._UPDATE, range_min=float_range[0], range_max=float_range[1])
 
     def compute_qparams(self, tensor: Tensor, min_val: Tensor, max_val: Tensor) -> tuple[Tensor, Tensor]:

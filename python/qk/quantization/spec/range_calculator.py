@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from qk._formats import Format
+from qk._formats import AffineFormat
 from qk._training import State, Step, observe
 from qk.quantization.spec._groups import group_shape
 from qk.quantization.spec._registry import Registry
@@ -41,7 +41,7 @@ class RangeCalculatorBase(Registry, nn.Module, ABC):
         Here they are the extremes of the finite values, or (+inf, -inf) for a group that has none.
         """
         axis, blocks = self.granularity._layout(tensor.dim(), self.quantization_target == "weight")
-        format = Format.of(torch.int8, axis=axis, block_size=blocks)
+        format = AffineFormat.of(torch.int8, axis=axis, block_size=blocks)
         observe(tensor, Step(format), state := State.unobserved(format.groups(tensor) or (1,), tensor.device))
         shape = group_shape(format, tensor)
         return state.min_val.view(shape), state.max_val.view(shape)

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import torch
 from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator
 
-from qk._formats import ELEMENT_DTYPES, ELEMENT_TYPES, ROUNDINGS, Format
+from qk._formats import ELEMENT_DTYPES, ELEMENT_TYPES, ROUNDINGS, AffineFormat
 from qk._text import look_up
 from qk.quantization._settings import Value, as_number
 from qk.quantization.spec._registry import Registry
@@ -115,7 +115,7 @@ class QuantizationSpec(Value):
         """A subclass's own, in its order. One called `rounding` or `divide` is still for its plug-ins."""
         subclasses = (cls for cls in type(self).mro()[::-1] if not issubclass(QuantizationSpec, cls))
         declared = (name for cls in subclasses for name in inspect.get_annotations(cls))
-        own = type(self).model_fields.keys() - (QuantizationSpec.model_fields.keys() - Format._fields)
+        own = type(self).model_fields.keys() - (QuantizationSpec.model_fields.keys() - AffineFormat._fields)
         return {name: getattr(self, name) for name in declared if name in own}
 
     def _changed_fields(self) -> dict[str, Any]:
@@ -124,8 +124,8 @@ class QuantizationSpec(Value):
         return {name: value for name, value in self if name not in extras and value != fields[name].default}
 
     def _rounding_fields(self) -> dict[str, Any]:
-        """Of those, the ones that are a Format's too."""
-        return {name: value for name, value in self._changed_fields().items() if name in Format._fields}
+        """Of those, the ones that are an AffineFormat's too."""
+        return {name: value for name, value in self._changed_fields().items() if name in AffineFormat._fields}
 
     def _to_dict(self) -> dict[str, Any]:
         if self._extra_fields():
@@ -151,7 +151,7 @@ class QuantizationSpec(Value):
     def __repr_args__(self) -> Any:
         """Without the rounding's fields where they are at their defaults."""
         shown = self._rounding_fields() | self._extra_fields()
-        return [(name, value) for name, value in self if name in shown or name not in Format._fields]
+        return [(name, value) for name, value in self if name in shown or name not in AffineFormat._fields]
 
 
 def _range_end(value: Any, open_end: float) -> float | None:
