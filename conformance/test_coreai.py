@@ -9,6 +9,8 @@ import pytest
 import torch
 from torch import nn
 
+from block_support import tie_rich
+
 DTYPES = ["int2", "uint2", "int4", "uint4", "int8", "uint8"]
 SCHEMES = ["symmetric", "symmetric_with_clipping", "asymmetric"]
 STEPS, ROUNDING_FROM, FROZEN_FROM = 9, 3, 6
@@ -143,3 +145,48 @@ def test_one_plugin_for_both():
         return scheduled(api, activations, api.default_weight_quantization_spec())
 
     assert_in_step(make_config)
+
+
+FLOATS = [
+    {"dtype": torch.float8_e4m3fn},
+    {"dtype": "float8_e5m2"},
+    {"dtype": "float8_e4m3", "scale_dtype": "float8_e8m0"},
+    {"dtype": torch.float8_e5m2, "scale_dtype": torch.float8_e8m0fnu},
+    {"dtype": "float4_e2m1fn"},
+]
+MINVALS = [
+    {"dtype": dtype, "qscheme": scheme, "qformulation": "minval"} for dtype in DTYPES for scheme in SCHEMES
+]
+formats = pytest.mark.parametrize(
+    "fields", FLOATS + MINVALS, ids=lambda fields: "-".join(map(str, fields.values()))
+)
+
+
+@formats
+def test_float_dtypes_and_minval_through_a_schedule(fields):
+    def make_config(api):
+        in_blocks = api.QuantizationSpec(**fields, granularity=api.PerBlockGranularity(axis=1, block_size=8))
+        return scheduled(api, api.QuantizationSpec(**fields), in_blocks)
+
+    assert_in_step(make_config)
+
+
+@formats
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_float_dtypes_and_minval_on_ties(fields, dtype):
+    """An identity's input shows the rounded weight, and its gradient the mask."""
+    torch.manual_seed(0)
+    weight, results = tie_rich((64, 256), dtype), []
+    for api in (OURS, THEIRS):
+        layer = nn.Sequential(nn.Linear(256, 64, bias=False, dtype=dtype))
+        parameter, identity = layer[0].weight, torch.eye(256, dtype=dtype)
+        parameter.data.copy_(weight)
+        spec = api.QuantizationSpec(**fields, granularity=api.PerBlockGranularity(axis=1, block_size=16))
+        config = api.ModuleQuantizerConfig(
+            op_input_spec=None, op_output_spec=None, op_state_spec={"weight": spec}
+        )
+        quantizer = api.Quantizer(layer, api.QuantizerConfig(global_config=config, execution_mode="eager"))
+        y = quantizer.prepare((identity,))(identity)
+        results.append((y, *torch.autograd.grad(y.sum(), parameter)))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert not torch.equal(results[0][0], weight.T)

@@ -78,6 +78,7 @@ def random_format(seed, **fixed):
             "divisor": pick([None, None, 8, 5.5, -8]),
             "min_scale": pick([None, None, "normal", 2**-7, 1e-6]),
             "tensor_scale": pick([None, "multiplier", "divisor"]),
+            "narrow_range": pick([False, False, False, True]),
         }
         with suppress(ValueError):
             return qk.Format(**fields | fixed)

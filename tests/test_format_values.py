@@ -89,6 +89,8 @@ def test_a_name_and_a_pickle_hold_every_field(seed):
         ("mxfp4", "min_scale", 1e-6),
         ("mxfp4", "tensor_scale", "multiplier"),
         ("nvfp4", "tensor_scale", True),
+        ("nvfp4", "narrow_range", True),
+        ("q8_0", "narrow_range", 1),
     ],
 )
 def test_what_means_nothing_is_refused_by_its_field(name, field, value):

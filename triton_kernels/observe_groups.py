@@ -13,9 +13,9 @@ from torch import Tensor
 from qk._ops.plan import Call
 
 from .formula import Options
+from .lanes import INF
 from .launch import INTERPRETED, ceil_div, launch, tile_side
 from .nest import Nest, coordinate, offset
-from .lanes import INF
 from .observer import Observer, ends_of, observer_of, step
 from .parameters import Parameter, axes_and_strides, read_single
 from .partition import ENOUGH_PROGRAMS, Partition, Tiles, blocks_of, partition_of, place_members, share_of

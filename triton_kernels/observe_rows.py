@@ -14,9 +14,9 @@ from qk._ops.backends.kernels import Outputs
 from qk._ops.plan import Call
 
 from .formula import Options
+from .lanes import INF
 from .launch import ceil_div, launch, tile_side
 from .nest import Nest
-from .lanes import INF
 from .observer import Observer, ends_of, observer_of, step
 from .parameters import read_single
 from .quant import bounds_and_gate, prepare_fake_quant

@@ -36,7 +36,8 @@ inline constexpr Named<std::string_view> kFormats[] = {
 struct Format {
   std::string_view element, block = "1x32", rule = "absmax", storage = "float32", offset = "none",
                             arithmetic = "divide", rounding = "half_even", gradient = "masked",
-                            divisor = "none", min_scale = "none", tensor_scale = "none";
+                            divisor = "none", min_scale = "none", tensor_scale = "none",
+                            narrow_range = "false";
 
   static constexpr void fields(auto& a, auto&& field) {
     field("element", a.element);
@@ -50,6 +51,7 @@ struct Format {
     field("divisor", a.divisor);
     field("min_scale", a.min_scale);
     field("tensor_scale", a.tensor_scale);
+    field("narrow_range", a.narrow_range);
   }
 
   static Format parse(std::string_view name, const Checks& checks);

@@ -31,6 +31,7 @@ constexpr Named<Quotient> kQuotients[] = {
 constexpr Named<TensorScale> kTensorScales[] = {{"none", TensorScale::kNone},
                                                 {"multiplier", TensorScale::kMultiplier},
                                                 {"divisor", TensorScale::kDivisor}};
+constexpr Named<bool> kFlags[] = {{"false", false}, {"true", true}};
 constexpr Named<bool> kGradients[] = {{"masked", true}, {"plain", false}};
 
 struct FormatRounding {
@@ -71,6 +72,10 @@ CheckedFormat::CheckedFormat(std::string_view name, DType input, const Checks& c
 
 void CheckedFormat::read_element(const Format& format) {
   const bool has_offset = options.format.offset != Offset::kNone;
+  const bool narrow = checks_.parse("narrow_range", format.narrow_range, kFlags);
+  if (narrow && !format.element.starts_with("int")) {
+    checks_.refuse("narrow_range is true, but only a signed integer has a lowest code to leave out");
+  }
   if (const FloatType* type = find_float_type(format.element)) {
     if (has_offset) checks_.refuse("offset is '", format.offset, "', but a float element takes none");
     options.is_float = true;
@@ -87,7 +92,7 @@ void CheckedFormat::read_element(const Format& format) {
   if (!type->is_signed && !has_offset) {
     checks_.refuse("offset is 'none', but ", type->name, " needs one to stand for negative values");
   }
-  options.quant_min = static_cast<int32_t>(type->lowest());
+  options.quant_min = static_cast<int32_t>(type->lowest()) + narrow;
   options.quant_max = static_cast<int32_t>(type->highest());
   code_dtype = type->storage;
   top_ = static_cast<float>(options.quant_max);

@@ -45,6 +45,7 @@ class Format:
         divisor: What the rule divides by, in place of the element's default.
         min_scale: The least scale. "normal" is the least normal number of the scale's type.
         tensor_scale: "multiplier" or "divisor", for a second scale that the whole tensor shares.
+        narrow_range: Leave out a signed integer's lowest code, so that int8 ends at -127.
     """
 
     element: str
@@ -58,6 +59,7 @@ class Format:
     divisor: float | None = None
     min_scale: float | Literal["normal"] | None = None
     tensor_scale: str | None = None
+    narrow_range: bool = False
 
     def __post_init__(self) -> None:
         changed = []
@@ -129,6 +131,10 @@ def _tidied(field: str, value: Any) -> Any:
         if field == "min_scale" and word == "normal":
             return word
         expected = "a number or None"
+    elif field == "narrow_range":
+        if isinstance(value, bool) or word in ("true", "false"):
+            return word == "true" if is_word else value
+        expected = "True or False"
     elif field == "element" and isinstance(value, torch.dtype):
         return FLOAT_DTYPES[value].name if value in FLOAT_DTYPES else str(value).removeprefix("torch.")
     elif is_word:
@@ -146,7 +152,7 @@ def _spelled(value: Any) -> str:
 def format_named(name: str, caller: str = "Format") -> Format:
     """Raises RuntimeError, as an op would."""
     text: dict[str, Any] = _C.parse_format(name, caller)
-    text["block"] = text["block"] != "none" and tuple(map(int, text["block"].split("x"))) or None
+    text["block"] = (text["block"] != "none" and tuple(map(int, text["block"].split("x")))) or None
     for field in ("divisor", "min_scale"):
         text[field] = text[field] if text[field].isalpha() else float(text[field])
     return Format(**text)

@@ -77,11 +77,11 @@ def test_explicit_defaults_change_nothing():
     ("fields", "message"),
     [
         ({"dtype": torch.int32}, "unknown dtype 'int32'.*int8, uint8, int16"),
-        ({"dtype": torch.float8_e4m3fn}, "unknown dtype 'float8_e4m3fn'"),
+        ({"dtype": torch.float8_e4m3fnuz}, "unknown dtype 'float8_e4m3fnuz'"),
         ({"dtpye": "int8"}, "unknown key 'dtpye'; did you mean 'dtype'"),
         ({"qscheme": "asymetric"}, "did you mean 'asymmetric'"),
         ({"qscheme": None}, "unknown QuantizationScheme None"),
-        ({"qformulation": "minval"}, "qk does not support qformulation='minval'"),
+        ({"qformulation": "maxval"}, "did you mean 'minval'"),
         ({"granularity": PerChannelGranularity}, "unknown granularity <class"),
         ({"granularity": {"axis": 0}}, "the key 'type' is missing"),
         ({"granularity": {"type": "per_tensor", "axis": 0}}, "axis"),

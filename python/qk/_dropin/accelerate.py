@@ -31,18 +31,32 @@ def accelerate(model: _Model) -> _Model:
         raise TypeError(f"qk.accelerate: model is of type {type(model).__name__}, but must be an nn.Module")
     left = defaultdict(list)
     for name, module in model.named_modules():
-        if reason := _why_left(module):
-            left[reason].append(name or "the model itself")
-        elif is_host_instance(module, "FakeQuantizeBase"):
+        if _is_torchao_qat(module):
+            from qk._dropin.torchao_qat import take_over
+
+            reason = take_over(module)
+        elif (reason := _why_left(module)) is None and is_host_instance(module, "FakeQuantizeBase"):
             _convert(module)
+        if reason:
+            left[reason].append(name or "the model itself")
     if left:
         lines = "".join(f"\n  {', '.join(names)}: {reason}" for reason, names in left.items())
         warnings.warn(f"qk.accelerate left these fake-quant modules as they were:{lines}", stacklevel=2)
-    elif not any(isinstance(module, FakeQuantModule) for module in model.modules()):
+    elif not any(
+        isinstance(module, FakeQuantModule) or _is_torchao_qat(module) for module in model.modules()
+    ):
         warnings.warn(
             "qk.accelerate found no fake-quant module. Prepare the model for QAT first", stacklevel=2
         )
     return model
+
+
+def _is_torchao_qat(module: nn.Module) -> bool:
+    """Whether it rounds for torchao's `quantize_` API. This goes by name, so that it imports nothing."""
+    names = ("FakeQuantizerBase", "MXFakeQuantizedLinear", "NVFP4FakeQuantizedLinear")
+    return any(
+        cls.__module__.startswith("torchao.") and cls.__name__ in names for cls in type(module).__mro__
+    )
 
 
 def _why_left(module: Any) -> str | None:
@@ -50,8 +64,7 @@ def _why_left(module: Any) -> str | None:
     if isinstance(module, torch.jit.ScriptModule):
         return "it is scripted" if "FakeQuantize" in module.original_name else None
     if not is_host_instance(module, "FakeQuantizeBase"):
-        in_torchao = cls.__module__.startswith("torchao.") and cls.__name__.endswith("FakeQuantizer")
-        return "it belongs to torchao's quantize_ API, which qk does not cover" if in_torchao else None
+        return None
     if host_name(cls) not in _REPLACEMENTS:
         if "LearnableFakeQuantize" in cls.__name__:
             return "qk.LearnableFakeQuantize has other toggles and keys, so name it in the config instead"

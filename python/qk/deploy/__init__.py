@@ -8,6 +8,7 @@ from qk.deploy.grid import Grid
 from qk.deploy.layers import FloatLayer, IntegerLayer, StoredWeight
 from qk.deploy.lowering import lower
 from qk.deploy.ops import Add, Constant, DequantizeActivation, QuantizeActivation, Rescale, Table
+from qk.deploy.packed import PackedGrid
 from qk.deploy.pooling import AveragePool, Mean, Selection
 from qk.deploy.program import Instruction, IntegerProgram, Reference
 from qk.deploy.report import Comparison
@@ -27,6 +28,7 @@ __all__ = [
     "IntegerLayer",
     "IntegerProgram",
     "Mean",
+    "PackedGrid",
     "QuantizeActivation",
     "Reference",
     "Rescale",

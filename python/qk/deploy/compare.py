@@ -20,6 +20,7 @@ from qk.deploy.program import Probe
 from qk.deploy.report import Comparison, LayerComparison
 from qk.quantization._running import copy_of
 from qk.quantization.spec import FakeQuantizeImplBase
+from qk.quantization.spec._formats import FormatQuantizer
 
 Probes = dict[str, tuple[str, Probe]]  # by the name of a row: a module of the finalized model, and its probe
 
@@ -134,11 +135,14 @@ class _Comparer:
         self.tallies.setdefault(row, _Tally())  # the rows come in the order in which they run
 
     def _keep_expected(self, row: str, call: int, module: nn.Module, arguments: Any, output: Tensor) -> None:
-        if isinstance(module, FakeQuantizeImplBase):
+        grid: Grid | None
+        if isinstance(module, FormatQuantizer):
+            grid = None
+        elif isinstance(module, FakeQuantizeImplBase):
             (x, *_), options = arguments
             x = x.relu() if options.get("relu") else x
             scale, zero_point = module.qparams_for(x)
-            grid: Grid | None = (unclamped := Grid(scale, zero_point, module._step_for(x).format.widened()))
+            grid = (unclamped := Grid(scale, zero_point, module._step_for(x).format.widened()))
             steps, tally = unclamped.quantize(x), self.tallies[row]
             tally.quantized += steps.numel()
             tally.clipped += int(((steps < module.quant_min) | (steps > module.quant_max)).sum())

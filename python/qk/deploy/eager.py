@@ -13,12 +13,16 @@ from torch.nn.utils import parametrize
 
 import qk
 from qk.deploy.compare import Probes
+from qk.deploy.grid import Grid
+from qk.deploy.ops import GivesFloats
+from qk.deploy.packed import PackedGrid
 from qk.deploy.program import Probe
 from qk.deploy.quantizers import freeze, weight_grid
 from qk.quantization._eager.placement import EagerPlacement, QuantizerContainer
 from qk.quantization._placement import Placement
 from qk.quantization._progress import Progress
 from qk.quantization.spec import FakeQuantizeImplBase
+from qk.quantization.spec._formats import FormatQuantizer
 
 
 class DequantizeWeight(qk.Dequantize):
@@ -27,6 +31,17 @@ class DequantizeWeight(qk.Dequantize):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         self._options["dtype"] = fn(torch.empty(0, dtype=self._options["dtype"])).dtype
         return super()._apply(fn, recurse)
+
+
+class UnpackWeight(GivesFloats):
+    """The same, for a weight in a block format."""
+
+    def __init__(self, weight_grid: PackedGrid, like: Tensor) -> None:
+        super().__init__(like.dtype, like.device)
+        self.weight_grid = weight_grid
+
+    def forward(self, packed: Tensor) -> Tensor:
+        return self.weight_grid.dequantize(packed, self.like.dtype)
 
 
 @torch.inference_mode(False)  # or no state could be loaded into the result
@@ -48,9 +63,11 @@ def finalize(progress: Progress) -> nn.Module:
     storable = [
         (weight, weight.quantizer)
         for weight in placement.storable
-        if weight.quantizer and weight.quantizer.is_standard and not parametrize.is_parametrized(weight.owner)
+        if weight.quantizer
+        and (weight.quantizer.is_standard or isinstance(weight.quantizer, FormatQuantizer))
+        and not parametrize.is_parametrized(weight.owner)
     ]
-    stored: dict[FakeQuantizeImplBase, tuple[nn.Parameter, qk.Dequantize]] = {}
+    stored: dict[FakeQuantizeImplBase, tuple[nn.Parameter, nn.Module]] = {}
     for weight, quantizer in storable:
         if quantizer not in stored:  # tied weights share one
             values = getattr(weight.owner, weight.attribute).detach()
@@ -77,14 +94,16 @@ def probes(placement: Placement) -> Probes:
     return {row: (probe.path, probe) for row, probe in found.items()}
 
 
-def _as_integers(values: Tensor, quantizer: FakeQuantizeImplBase) -> tuple[nn.Parameter, qk.Dequantize]:
+def _as_integers(values: Tensor, quantizer: FakeQuantizeImplBase) -> tuple[nn.Parameter, nn.Module]:
     grid = weight_grid(quantizer.name, quantizer, values)
     assert grid is not None
+    # A Parameter stays tied through `.to(device)`, where a buffer would be copied for each module.
+    codes = nn.Parameter(grid.quantize(values), requires_grad=False)
+    if not isinstance(grid, Grid):
+        return codes, UnpackWeight(grid, values)
     scale, zero_point = quantizer.qparams_for(values)  # in the shapes that stored states have
     groups = {"axis": grid.axis, "block_size": grid.block_size}
-    dequantize = DequantizeWeight(scale, zero_point.to(grid.dtype), dtype=values.dtype, **groups)  # type: ignore[arg-type]
-    # A Parameter stays tied through `.to(device)`, where a buffer would be copied for each module.
-    return nn.Parameter(grid.quantize(values), requires_grad=False), dequantize
+    return codes, DequantizeWeight(scale, zero_point.to(grid.dtype), dtype=values.dtype, **groups)  # type: ignore[arg-type]
 
 
 def _drop_idle_quantizers(placement: EagerPlacement) -> None:

@@ -9,6 +9,7 @@ from qk._formats import AffineFormat
 from qk._ops.functions import quantize_multiplier
 from qk.deploy.grid import INT32, Grid
 from qk.deploy.ops import GivesFloats, OnRuntime
+from qk.deploy.packed import PackedGrid
 from qk.deploy.runtimes import Runtime
 from qk.quantization._bias import accumulator_scale, bias_in_steps
 from qk.quantization._graph.layer import Layer
@@ -112,11 +113,11 @@ class IntegerLayer(OnRuntime):
 
 
 class StoredWeight(GivesFloats):
-    """A weight that is kept as integers, and dequantized at each call."""
+    """A weight that is kept as codes, and dequantized at each call."""
 
     weight: Tensor
 
-    def __init__(self, weight: Tensor, weight_grid: Grid) -> None:
+    def __init__(self, weight: Tensor, weight_grid: Grid | PackedGrid) -> None:
         super().__init__(weight.dtype, weight.device)
         self.weight_grid = weight_grid
         self.register_buffer("weight", weight_grid.quantize(weight.detach()))
@@ -126,12 +127,14 @@ class StoredWeight(GivesFloats):
 
 
 class FloatLayer(nn.Module):
-    """A layer that multiplies floats. Given a `weight_grid`, it still keeps its weight as integers."""
+    """A layer that multiplies floats. Given a `weight_grid`, it still keeps its weight as codes."""
 
     weight: Tensor
     bias: Tensor | None
 
-    def __init__(self, op: Layer, weight: Tensor, bias: Tensor | None, weight_grid: Grid | None) -> None:
+    def __init__(
+        self, op: Layer, weight: Tensor, bias: Tensor | None, weight_grid: Grid | PackedGrid | None
+    ) -> None:
         super().__init__()
         self.op, self.weight_grid = op, weight_grid
         weight = weight.detach()

@@ -32,6 +32,7 @@ from qk.deploy.grid import Grid
 from qk.deploy.layers import FloatLayer, IntegerLayer, StoredWeight
 from qk.deploy.ops import Add, Constant, DequantizeActivation, QuantizeActivation, Rescale, Table
 from qk.deploy.output_stage import OutputStage, OutputStages
+from qk.deploy.packed import PackedGrid
 from qk.deploy.pooling import AveragePool, Mean, Selection, Window
 from qk.deploy.program import IntegerProgram, Probe
 from qk.deploy.quantizers import (
@@ -131,6 +132,8 @@ class _Lowering:
         grid = weight_grid(f"{op.name}: its weight", quantizer, weight)
         if grid is None:
             weight, reason = quantizer(weight), "a plug-in quantizes its weight, which stays float"
+        elif isinstance(grid, PackedGrid):
+            reason = f"its weight is packed as {quantizer.spec}"
         elif op.kind == "conv_transpose":
             reason = "a transposed convolution has no integer form"
         elif not grid.per_tensor and grid.axis != 0:
@@ -193,7 +196,7 @@ class _Lowering:
         if (grid := weight_grid(name, quantizer, values)) is None:
             self.floats[node] = self.out.call(quantizer.name, quantizer, self._as_float(source))
             self.out.float_ops[self.floats[node]] = name, "a plug-in does its rounding"
-        elif grid.per_tensor:
+        elif isinstance(grid, Grid) and grid.per_tensor:
             grid = grid if quantizer.is_dynamic else self.stages.grids.setdefault(quantizer, grid)
             self.integers[node] = _Integers(self.out.call(name, Constant(values, grid)), grid)
         else:

@@ -50,7 +50,7 @@ def export_onnx(
     progress: Progress, example: tuple[Any, ...], path: str | os.PathLike[str], dynamic_shapes: Any
 ) -> None:
     prepared = progress.placement.model
-    onnx.expect_expressible(site.quantizer for site in progress.placement.sites)
+    onnx.expect_expressible([site.quantizer for site in progress.placement.sites])
     if isinstance(prepared, TrainableGraph):
         model = onnx.from_program(lower(prepared, "onnxruntime"))
     else:

@@ -8,7 +8,9 @@ from typing import TypeVar
 from torch import Tensor, nn
 
 from qk.deploy.grid import Grid
+from qk.deploy.packed import PackedGrid
 from qk.quantization.spec import FakeQuantizeImplBase, PerChannelGranularity, PerTensorGranularity
+from qk.quantization.spec._formats import FormatQuantizer
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -28,6 +30,8 @@ def freeze(model: _Model) -> _Model:
 
 def why_not_per_tensor(quantizer: FakeQuantizeImplBase) -> str | None:
     """Integer ops need one scale for an activation, and need it in advance."""
+    if isinstance(quantizer, FormatQuantizer):
+        return f"it is rounded to {quantizer.spec}"
     if not quantizer.is_standard:
         return "a plug-in does its rounding"
     if quantizer.is_dynamic:
@@ -46,10 +50,12 @@ def activation_grid(quantizer: FakeQuantizeImplBase, rank: int) -> Grid:
     return _grid(quantizer, quantizer.scale, quantizer.zero_point, rank)
 
 
-def weight_grid(name: str, quantizer: FakeQuantizeImplBase, weight: Tensor) -> Grid | None:
+def weight_grid(name: str, quantizer: FakeQuantizeImplBase, weight: Tensor) -> Grid | PackedGrid | None:
     """None if a plug-in does the rounding, since its results need not lie on a grid."""
     if not weight.is_meta and weight.isnan().any():
         raise ValueError(f"{name} holds NaN, which no integer stands for")
+    if isinstance(quantizer, FormatQuantizer):
+        return PackedGrid(weight, quantizer.format_for(weight), **quantizer._range_for(weight))
     return _grid(quantizer, *quantizer.qparams_for(weight), weight.dim()) if quantizer.is_standard else None
 
 

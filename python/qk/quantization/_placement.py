@@ -137,7 +137,9 @@ class Placement:
             self.left_float[name] = f"the layer's {'input' if x is None else 'weight'} is float"
             return False
         axis, blocks = weight.layout(len(shape))
-        if x.is_dynamic or weight.is_dynamic:
+        if x.spec._block_format() or weight.spec._block_format():
+            self.left_float[name] = "the layer has no integer accumulator in that format"
+        elif x.is_dynamic or weight.is_dynamic:
             self.left_float[name] = "a dynamic scale changes with every input"
         elif not isinstance(x.spec.granularity, PerTensorGranularity):
             self.left_float[name] = "the layer's input has more than one scale"

@@ -54,7 +54,9 @@ def _in(dtype: torch.dtype, value: Tensor) -> Tensor:
 def _bounds(format: Format) -> tuple[float, float]:
     element = format._type
     return (
-        (-element.top, element.top) if isinstance(element, FloatType) else (element.lowest, element.highest)
+        (-element.top, element.top)
+        if isinstance(element, FloatType)
+        else (element.lowest + format.narrow_range, element.highest)
     )
 
 

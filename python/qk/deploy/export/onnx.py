@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 import warnings
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -24,12 +24,18 @@ from qk.deploy.program import IntegerProgram
 from qk.deploy.quantizers import why_not_per_tensor
 from qk.deploy.simulator import assemble
 from qk.quantization.spec import FakeQuantizeImplBase
+from qk.quantization.spec._formats import FormatQuantizer
 
 _OPSET = 22  # 21 has int16 and blocks, but sizes the result of pooling with ceil_mode wrongly
 
 
-def expect_expressible(quantizers: Iterable[FakeQuantizeImplBase]) -> None:
+def expect_expressible(quantizers: Sequence[FakeQuantizeImplBase]) -> None:
     """Weights are stored already rounded, so only an activation's rounding must be QuantizeLinear's."""
+    for quantizer in quantizers:
+        if isinstance(quantizer, FormatQuantizer):
+            raise ValueError(
+                f"export_onnx writes only integers with zero points, but {quantizer.name} is {quantizer.spec}"
+            )
     activations = [quantizer for quantizer in quantizers if not quantizer.is_weight]
     for quantizer in activations:
         if (rounding := quantizer._step.format.rounding) != "half_even":

@@ -53,7 +53,9 @@ class PlannedQuantizer:
             grid, qparams = FIXED_GRIDS[self.fixed]
             return QuantizationSpec.model_validate(grid | spec._rounding_fields()), qparams
         after_relu = any(point.observes and _origin(point.value) == "relu" for point in self.points)
-        return spec.model_copy(update={"qscheme": "asymmetric"}) if after_relu else spec, None
+        return spec.model_copy(
+            update={"qscheme": "asymmetric"}
+        ) if after_relu and not spec._block_format() else spec, None
 
 
 def _is_shareable(request: Request) -> bool:
@@ -61,7 +63,7 @@ def _is_shareable(request: Request) -> bool:
     per_tensor = isinstance(request.spec.granularity, PerTensorGranularity)
     calculator = request.spec.qparam_calculator_cls
     is_dynamic = isinstance(calculator, type) and issubclass(calculator, StatelessQParamsCalculatorBase)
-    return per_tensor and not is_dynamic and not request.is_weight
+    return per_tensor and not (is_dynamic or request.is_weight or request.spec._own("format"))
 
 
 def range_source(node: fx.Node) -> fx.Node | None:
@@ -128,7 +130,11 @@ class Sharing:
             self._of_value.pop(node, None)
 
     def _new(self, request: Request, named_after: Request, point: InsertionPoint) -> PlannedQuantizer:
-        fixed = origin if (origin := _origin(point.value)) in FIXED_GRIDS else None
+        fixed = (
+            origin
+            if (origin := _origin(point.value)) in FIXED_GRIDS and not request.spec._block_format()
+            else None
+        )
         self.all.append(PlannedQuantizer(request, named_after, [point], fixed, [named_after]))
         return self.all[-1]
 

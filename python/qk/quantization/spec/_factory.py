@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import warnings
+from functools import partial
 from typing import Any
 
+from qk.quantization.spec._formats import FormatQuantizer
 from qk.quantization.spec.fake_quantize import FakeQuantizeImplBase
 from qk.quantization.spec.qparams_calculator import (
     DynamicQParamsCalculator,
@@ -22,6 +24,8 @@ def placed(spec: QuantizationSpec, constant: bool, *axes: int | None) -> Quantiz
 
     A weight's range is `constant`, as is a fixed one.
     """
+    if spec._own("format"):
+        return spec
     granularity, chosen = spec.granularity._placed(*axes), spec.qparam_calculator_cls
     splits_batch = not constant and granularity._splits_batch()
     if isinstance(chosen, str):
@@ -53,10 +57,14 @@ def make_quantizer(
     extras, target = spec._extra_fields(), "weight" if is_weight else "activation"
     shared: dict[str, Any] = {field: getattr(spec, field) for field in _SHARED_FIELDS} | extras
     ranges = spec.range_calculator_cls(granularity=spec.granularity, quantization_target=target, **extras)
-    calculator = spec.qparam_calculator_cls(  # type: ignore[operator]
+    calculator_cls: Any = DynamicQParamsCalculator if spec._own("format") else spec.qparam_calculator_cls
+    calculator = calculator_cls(
         **shared, qscheme=spec.qscheme, range_calculator=ranges, float_range=spec.float_range
     )
-    quantizer = spec.fake_quantize_cls(
+    build: Any = spec.fake_quantize_cls
+    if spec._block_format():
+        build = partial(FormatQuantizer, _axes=(channel_axis, reduction_axis))
+    quantizer: FakeQuantizeImplBase = build(
         **shared, qparams_calculator=calculator, n_bits=spec.n_bits, _role=(spec, name, is_weight, fixed)
     )
     if unused := ranges._unclaimed & calculator._unclaimed & quantizer._unclaimed:

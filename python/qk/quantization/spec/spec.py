@@ -4,14 +4,25 @@ from __future__ import annotations
 
 import inspect
 import math
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator
+from pydantic import BeforeValidator, Field, PlainValidator, SerializeAsAny, field_validator, model_validator
 
-from qk._formats import ELEMENT_DTYPES, ELEMENT_TYPES, ROUNDINGS, AffineFormat
+from qk._block_formats import Format
+from qk._formats import (
+    ELEMENT_DTYPES,
+    ELEMENT_TYPES,
+    FLOAT_DTYPES,
+    ROUNDINGS,
+    AffineFormat,
+    ElementType,
+    FloatType,
+)
+from qk._ops.plan import dtype_name
 from qk._text import look_up
-from qk.quantization._settings import Value, as_number
+from qk.quantization._settings import Value, as_number, key_error
+from qk.quantization.spec import _format_fields
 from qk.quantization.spec._registry import Registry
 from qk.quantization.spec.fake_quantize import FakeQuantizeImplBase
 from qk.quantization.spec.granularity import (
@@ -26,7 +37,15 @@ from qk.quantization.spec.range_calculator import MinMaxRangeCalculator, RangeCa
 
 _DTYPES = {
     name: ELEMENT_DTYPES[name] for name in ("int2", "uint2", "int4", "uint4", "int8", "uint8", "int16")
+} | {
+    "float8_e4m3fn": torch.float8_e4m3fn,
+    "float8_e4m3": torch.float8_e4m3fn,
+    "float8_e5m2": torch.float8_e5m2,
+    "float4_e2m1fn_x2": torch.float4_e2m1fn_x2,
+    "float4_e2m1fn": torch.float4_e2m1fn_x2,
 }
+# A subclass that is older than one of these fields may have one of its own by that name.
+_NEWER = {"rounding", "divide", "format", "qformulation", "scale_dtype"}
 _PLUGINS: dict[str, type[Registry]] = {
     "qparam_calculator_cls": QParamsCalculatorBase,
     "range_calculator_cls": RangeCalculatorBase,
@@ -40,7 +59,8 @@ class QuantizationSpec(Value):
     """How one tensor is quantized. The default is int8, symmetric, per tensor.
 
     Args:
-        dtype: int2, uint2, int4, uint4, int8, uint8 or int16, as a torch dtype or its name.
+        dtype: int2, uint2, int4, uint4, int8, uint8 or int16, or float8_e4m3fn, float8_e5m2 or
+            float4_e2m1fn_x2, as a torch dtype or its name.
         float_range: A `(min, max)` to use in place of the observed one. Either end may be None.
         qparam_calculator_cls: "static", "moving_average", "global_minmax", "dynamic" or a plug-in. The
             default is static for weights and a moving average for activations, or dynamic where their
@@ -49,11 +69,13 @@ class QuantizationSpec(Value):
         fake_quantize_cls: "default" or a plug-in.
         rounding: How a value between two steps is rounded: any of the ops' six modes.
         divide: Divide by the scale, as ONNX does. Otherwise multiply by its reciprocal, as torch does.
+        format: A `qk.Format`, or a key of `qk.FORMATS`. It says everything, so no other field may be set.
+        qformulation: "zp" counts integers from a zero point, and "minval" from the range's least value.
+        scale_dtype: None, or float8_e8m0fnu for a float dtype with scales that are powers of two. float4
+            always has those.
 
     The fields that a subclass adds are passed to the constructors of the three classes.
     """
-
-    _UNSUPPORTED: ClassVar = {"qformulation": "zp", "scale_dtype": None}
 
     dtype: torch.dtype = torch.int8
     qscheme: QuantizationScheme = QuantizationScheme.SYMMETRIC
@@ -64,6 +86,15 @@ class QuantizationSpec(Value):
     fake_quantize_cls: type[FakeQuantizeImplBase] = FakeQuantizeImplBase
     rounding: _Rounding = Field(default="half_even", kw_only=True)
     divide: bool = Field(default=True, kw_only=True)
+    format: Annotated[Format | None, PlainValidator(_format_fields.read_format)] = Field(
+        default=None, kw_only=True
+    )
+    qformulation: Annotated[str, BeforeValidator(_format_fields.read_qformulation)] = Field(
+        default="zp", kw_only=True
+    )
+    scale_dtype: Annotated[torch.dtype | None, BeforeValidator(_format_fields.read_scale_dtype)] = Field(
+        default=None, kw_only=True
+    )
 
     _read_qscheme = field_validator("qscheme", mode="before")(lambda value: QuantizationScheme(value))
     _read_granularity = field_validator("granularity", mode="before")(_read_granularity)
@@ -93,29 +124,54 @@ class QuantizationSpec(Value):
             return cls.model_fields[info.field_name].default
         return base.get_class(value) if isinstance(value, str) else base._check_subclass(value)
 
+    @model_validator(mode="after")
+    def _check_format(self) -> QuantizationSpec:
+        if self._own("format") and (others := [name for name in self._changed_fields() if name != "format"]):
+            raise key_error(others[0], f"{others[0]} cannot be set beside format, which says how to round")
+        self._block_format()
+        return self
+
+    def _own(self, name: str) -> Any:
+        """A newer field's value, or its default if a subclass has taken the name."""
+        taken = type(self) is not QuantizationSpec and name in self._extra_fields()
+        return QuantizationSpec.model_fields[name].default if taken else getattr(self, name)
+
+    def _block_format(self) -> Format | None:
+        """What it rounds to, unless that is integers with a zero point."""
+        return self._own("format") or _format_fields.format_of(self)  # type: ignore[no-any-return]
+
+    @property
+    def _element(self) -> ElementType | FloatType:
+        format = self._own("format")
+        return format._type if format else FLOAT_DTYPES.get(self.dtype) or ELEMENT_TYPES[self.dtype]  # type: ignore[no-any-return]
+
     @property
     def n_bits(self) -> int:
-        return ELEMENT_TYPES[self.dtype].bits
+        return self._element.bits
 
     @property
     def target_dtype(self) -> torch.dtype:
-        """The dtype of a tensor that holds these integers."""
-        return ELEMENT_TYPES[self.dtype].storage
+        """The dtype of a tensor that holds these codes."""
+        return self._element.storage
 
     @property
     def quant_min(self) -> int:
-        clipped = self.qscheme is QuantizationScheme.SYMMETRIC_WITH_CLIPPING
-        return -self.quant_max - (not clipped) if ELEMENT_TYPES[self.dtype].is_signed else 0
+        if isinstance(element := self._element, FloatType):
+            return -self.quant_max
+        return element.lowest + (
+            element.is_signed and self.qscheme is QuantizationScheme.SYMMETRIC_WITH_CLIPPING
+        )
 
     @property
     def quant_max(self) -> int:
-        return (1 << (self.n_bits - ELEMENT_TYPES[self.dtype].is_signed)) - 1
+        """For a float, its largest whole value."""
+        return int(element.top) if isinstance(element := self._element, FloatType) else element.highest
 
     def _extra_fields(self) -> dict[str, Any]:
-        """A subclass's own, in its order. One called `rounding` or `divide` is still for its plug-ins."""
+        """A subclass's own, in its order. One that has a newer field's name is still for its plug-ins."""
         subclasses = (cls for cls in type(self).mro()[::-1] if not issubclass(QuantizationSpec, cls))
         declared = (name for cls in subclasses for name in inspect.get_annotations(cls))
-        own = type(self).model_fields.keys() - (QuantizationSpec.model_fields.keys() - AffineFormat._fields)
+        own = type(self).model_fields.keys() - (QuantizationSpec.model_fields.keys() - _NEWER)
         return {name: getattr(self, name) for name in declared if name in own}
 
     def _changed_fields(self) -> dict[str, Any]:
@@ -132,9 +188,12 @@ class QuantizationSpec(Value):
             raise ValueError(
                 f"{type(self).__name__} adds fields to QuantizationSpec, which a file cannot hold"
             )
-        dtype, granularity = ELEMENT_TYPES[self.dtype].name, self.granularity._to_dict()
+        if self.format is not None:
+            return {"format": _format_fields.format_as_data(self.format)}
+        dtype, granularity = dtype_name(self.dtype), self.granularity._to_dict()
         fields: dict[str, Any] = {"dtype": dtype, "qscheme": self.qscheme.value, "granularity": granularity}
         for name, value in self._changed_fields().items():
+            value = dtype_name(value) if isinstance(value, torch.dtype) else value
             fields.setdefault(name, list(value) if isinstance(value, tuple) else value)
             if base := _PLUGINS.get(name):
                 fields[name] = next((key for key, plugin in base.REGISTRY.items() if plugin is value), None)
@@ -145,13 +204,18 @@ class QuantizationSpec(Value):
         return fields
 
     def __str__(self) -> str:
-        rounding = "".join(f" {name}={value}" for name, value in self._rounding_fields().items())
-        return f"{ELEMENT_TYPES[self.dtype].name} {self.qscheme} {self.granularity}{rounding}"
+        if format := self._own("format"):
+            return str(format.name)
+        newer = "".join(
+            f" {name}={value}" for name, value in self._changed_fields().items() if name in _NEWER
+        )
+        return f"{dtype_name(self.dtype)} {self.qscheme} {self.granularity}{newer}"
 
     def __repr_args__(self) -> Any:
-        """Without the rounding's fields where they are at their defaults."""
-        shown = self._rounding_fields() | self._extra_fields()
-        return [(name, value) for name, value in self if name in shown or name not in AffineFormat._fields]
+        """Without the newer fields where they are at their defaults. A format stands alone."""
+        shown = self._changed_fields() | self._extra_fields()
+        hidden = QuantizationSpec.model_fields if self._own("format") else _NEWER
+        return [(name, value) for name, value in self if name in shown or name not in hidden]
 
 
 def _range_end(value: Any, open_end: float) -> float | None:
