@@ -31,7 +31,10 @@ _results: list[Result] = []
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("qk's rows (each option takes a comma-separated list)")
-    group.addoption("--op", help="requant, quant, dequant, fake_quant, observe, module or training")
+    group.addoption(
+        "--op",
+        help="requant, quant, dequant, fake_quant, observe, module, training, block_fake_quant and so on",
+    )
     group.addoption(
         "--backend", help="ISAs, cuda or triton; by default the best ISA, and both if there is a GPU"
     )

@@ -1,12 +1,15 @@
 """The CUDA and Triton kernels at 64M elements. The floor is a device copy of as many bytes."""
 
+from functools import partial
+
 import pytest
 import torch
 
-from contest import FLOOR
+import qk
+from contest import FLOOR, Contest
 from peers import contest_for
 from rows import OPS, Layout, M, Row
-from workload import Workload, observer_contest
+from workload import Workload, normal, observer_contest
 
 SHAPE = (8192, 8192)
 SHARE_OF_COPY = {"cuda": 0.9, "triton": 0.85}
@@ -26,3 +29,19 @@ def test_gpu(race, row, backend):
 def test_gpu_observe(race, row):
     """On the GPU."""
     race(observer_contest(row, "cuda"))
+
+
+FORMATS = ["int4_group", "int8_token", "float8_row", "mxfp4", "nvfp4"]
+
+
+@pytest.mark.parametrize(
+    "row", [Row("block_fake_quant", Layout(name, SHAPE), torch.bfloat16) for name in FORMATS], ids=str
+)
+def test_gpu_format(race, row):
+    """On the GPU."""
+    x = normal(row.layout, "cuda").to(row.dtype)
+    race(
+        Contest(
+            partial(qk.block_fake_quant, x, row.layout.name), {}, {FLOOR: x.clone}, bytes_moved=2 * x.nbytes
+        )
+    )

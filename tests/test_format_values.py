@@ -13,7 +13,8 @@ from qk._block_formats import format_named
 
 def test_the_named_formats():
     assert " ".join(qk.FORMATS) == (
-        "int4_group int8_token int4_weight_only float8_row mxfp8 mxfp6 mxfp4 nvfp4 nvfp4_ct q8_0 q4_0 q4_1 gguf_mxfp4"
+        "int4_group int8_token int4_weight_only float8_row mxfp8 mxfp6 mxfp4 "
+        "nvfp4 nvfp4_ct q8_0 q4_0 q4_1 gguf_mxfp4"
     )
     assert [format.name for format in qk.FORMATS.values()] == list(qk.FORMATS)
     assert [name for name, format in qk.FORMATS.items() if format.gradient == "masked"] == [

@@ -1,9 +1,8 @@
 """The Triton back end.
 
-The formulas (requant, quant, training, blocks, ascend) know nothing of shapes. `elementwise` runs them over any
-granularity, and the few ops that do not fit it (cast_deq, the gradients, the observer, the block
-formats' scans and packing) have kernels of
-their own, made from the same parts.
+The formulas (requant, quant, training, blocks, ascend) know nothing of shapes. `elementwise` runs them over
+any granularity. The few ops that do not fit it (cast_deq, the gradients, the observer, a format's scan and
+packing) have kernels of their own, made from the same parts.
 """
 
 from __future__ import annotations

@@ -71,7 +71,8 @@ def _find_ends(x: Tensor, nest: Nest, options: FormatOptions) -> list[Tensor]:
     """In float32, and in the order of the scales."""
     across, within = ([loop for loop in nest if bool(loop.strides[0]) == moves] for moves in (True, False))
     loops = [(loop.extent, loop.pitch) for loop in (*across, *within)] + [(1, 1)] * (not within)
-    blocks, inner = x.as_strided(*zip(*loops, strict=True)), tuple(range(len(across), len(loops)))
+    extents, pitches = zip(*loops, strict=True)
+    blocks, inner = x.as_strided(extents, pitches), tuple(range(len(across), len(loops)))
     if options.spans:
         found = [blocks.amin(inner), blocks.amax(inner)]
     elif options.rule == "signed_max":

@@ -36,7 +36,7 @@ def _find_ends(
     OPTIONS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tuple:
-    """What `choose` needs of each row. As integers, magnitudes keep their order, and NaN lies above them all."""
+    """What `choose` needs of each row. As integers, magnitudes keep their order, with NaN above them all."""
     ROWS: tl.constexpr = first.shape[0]
     low, high = tl.full((ROWS, COLUMNS), INF, tl.float32), tl.full((ROWS, COLUMNS), -INF, tl.float32)
     most = tl.full((ROWS, COLUMNS), 0, tl.int64 if OPTIONS.rule == "signed_max" else tl.int32)

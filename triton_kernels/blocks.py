@@ -56,6 +56,10 @@ class FormatOptions:
         return self.rule.startswith("pow2")
 
 
+def _bits(value: float) -> int:
+    return int.from_bytes(struct.pack("<f", value), "little", signed=True)
+
+
 def format_options(call: Call) -> FormatOptions:
     format, job = call.format, call.job
     divisor, min_scale, carry, top_exponent = job.rule_constants
@@ -72,8 +76,9 @@ def format_options(call: Call) -> FormatOptions:
         tl.constexpr(format.rounding),
         format.tensor_scale,
         dtype_name(call.inputs[0].dtype),
-        *struct.unpack("<2i", struct.pack("<2f", divisor, min_scale)),
-        carry,  # type: ignore[misc]
+        _bits(divisor),
+        _bits(min_scale),
+        carry,
         top_exponent,
     )
 

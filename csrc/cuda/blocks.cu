@@ -16,14 +16,15 @@
 namespace qk::cuda {
 namespace {
 
+// A team takes a row, which is one block or two short ones.
 struct Runs {
   Options options;
   Streams streams;
   Parameter gate, tensor_scale;
   BlockResults results;
   Teams teams;
-  int64_t rows;             // a team's blocks are a row
-  int words, turns, parts;  // of a row: its parts are its blocks
+  unsigned rows, words;  // the second of a row
+  int turns, parts;      // a row's parts are its blocks
 };
 
 // A thread's word, in shared memory.
@@ -32,48 +33,47 @@ class Word {
  public:
   static constexpr int kCount = kPerUnit<Stored>, kUnits = kMaskBits / kCount;
 
-  __device__ Word(const Runs& a, int64_t row)
-      : streams_(a.streams),
-        first_(unsigned(row) * a.words),
-        words_(row < a.rows ? a.words : 0),
-        teams_(a.teams) {}
+  // Its word is `index` if that is below `end`.
+  __device__ __forceinline__ void load(const void* x, unsigned index, unsigned end) {
+    index_ = index < end ? index : kAbsent;
+    move(static_cast<const Unit<Stored>*>(x), [](auto& staged, auto& global) { staged = global; });
+  }
+  __device__ __forceinline__ void store(void* out) const {
+    move(static_cast<Unit<Stored>*>(out), [](auto& staged, auto& global) { global = staged; });
+  }
 
   __device__ bool exists() const { return index_ != kAbsent; }
   __device__ unsigned index() const { return index_; }
   __device__ Unit<Stored>& unit(int k) const { return slot(lane_index(), k); }
 
-  __device__ __forceinline__ void load(int turn) {
-    const unsigned position = turn * teams_.lanes() + teams_.lane();
-    index_ = position < words_ ? first_ + position : kAbsent;
-    move([&](Unit<Stored>& staged, uint64_t at) {
-      staged = static_cast<const Unit<Stored>*>(streams_.x)[at];
-    });
-  }
-  __device__ __forceinline__ void store() const {
-    move([&](const Unit<Stored>& staged, uint64_t at) {
-      static_cast<Unit<Stored>*>(streams_.out)[at] = staged;
-    });
-  }
-
-  __device__ __forceinline__ void include_in(Range<float>& range, int begin, int end, bool both_ends) const {
+  __device__ __forceinline__ void include_in(Range<float>& range, int first, int units,
+                                             bool both_ends) const {
     if (!exists()) return;
     if (both_ends) {
-      for (int k = begin; k < end; ++k) {
-        const Unit<Stored> x = unit(k);
+      for (int k = 0; k < units; ++k) {
+        const Unit<Stored> x = unit(first + k);
         for (int i = 0; i < kCount; ++i) range.include_any(x.at(i));
       }
       return;
     }
-    int32_t most = 0;  // as integers, magnitudes keep their order, and NaN lies above them all
-    for (int k = begin; k < end; ++k) {
-      const Unit<Stored> x = unit(k);
-      for (int i = 0; i < kCount; ++i) most = at_least(most, reinterpret<int32_t>(x.at(i)) & INT32_MAX);
+    uint32_t most = 0;  // as integers, magnitudes keep their order, and NaN lies above them all
+    for (int k = 0; k < units; ++k) {
+      const Unit<Stored> x = unit(first + k);
+      for (int i = 0; i < kCount; ++i) most = at_least(most, without_sign(x, i));
     }
-    range.include_any(reinterpret<float>(most));
+    range.include_any(reinterpret<float>(most >> 1 & kOwnBits));
   }
 
  private:
   static constexpr unsigned kAbsent = ~0u;
+  static constexpr bool kPairs = std::is_same_v<Stored, BFloat16>;
+  static constexpr uint32_t kOwnBits = kPairs ? 0xFFFF0000 : ~0u;
+
+  // Element i's bits, shifted up by one. Below a bfloat16 may lie its neighbour's, which can only break ties.
+  static __device__ uint32_t without_sign(const Unit<Stored>& x, int i) {
+    if constexpr (kPairs) return x.words[i / 2] << (i % 2 ? 1 : 17);
+    return reinterpret<uint32_t>(x.at(i)) << 1;
+  }
 
   // A spare unit after each word puts the same unit of neighbouring words in different banks.
   static __device__ Unit<Stored>& slot(int lane, int k) {
@@ -81,50 +81,47 @@ class Word {
     return stage[threadIdx.x / kWarp * kWarp + lane][k];
   }
 
-  template <class Move>
-  __device__ __forceinline__ void move(Move move_unit) const {
-    const int k = unsigned(lane_index()) % kUnits;
+  template <class Global, class Move>
+  __device__ __forceinline__ void move(Global* array, Move move_unit) const {
+    const unsigned k = unsigned(lane_index()) % kUnits;
     __syncwarp();
 #pragma unroll
     for (int round = 0; round < kUnits; ++round) {
       const int owner = round * (kWarp / kUnits) + unsigned(lane_index()) / kUnits;
       const unsigned index = __shfl_sync(kAllLanes, index_, owner);
-      if (index != kAbsent) move_unit(slot(owner, k), uint64_t{index} * kUnits + k);
+      if (index != kAbsent) move_unit(slot(owner, k), array[index * kUnits + k]);
     }
     __syncwarp();
   }
 
-  const Streams& streams_;
-  unsigned first_, words_, index_ = kAbsent;
-  const Teams& teams_;
+  unsigned index_ = kAbsent;
 };
 
-// Rounds units [begin, end) of the word. Returns their flags, in their places.
-template <class Stored, class Formula>
+// Rounds some of the word's units. Returns their flags, in their places.
+template <int kUnroll, class Stored, class Formula>
 __device__ __forceinline__ uint32_t round_units(const Formula& formula, const BlockParams<float>& p,
-                                                const Word<Stored>& word, int begin, int end, void* codes) {
+                                                const Word<Stored>& word, int first, int units, void* codes) {
   constexpr int kCount = Word<Stored>::kCount;
   uint32_t flags = 0;
-#pragma unroll 1
-  for (int k = begin; k < end; ++k) {
+#pragma unroll kUnroll
+  for (int n = 0; n < units; ++n) {
+    const int k = first + n;
     const Unit<Stored> x = word.unit(k);
     if constexpr (std::is_same_v<Formula, BlockQuant>) {
       int32_t q[kCount];
 #pragma unroll
       for (int i = 0; i < kCount; ++i) q[i] = formula(x.at(i), p);
       using Codes = Unit<uint8_t, kCount>;
-      static_cast<Codes*>(codes)[uint64_t{word.index()} * word.kUnits + k] = Codes::of(q);
+      static_cast<Codes*>(codes)[word.index() * word.kUnits + k] = Codes::of(q);
     } else {
       float y[kCount];
-      uint32_t inside = 0;
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         const auto result = formula(x.at(i), p);
         y[i] = result.value;
-        inside |= result.inside ? 1u << i : 0;
+        if (result.inside) flags |= 1u << (k * kCount + i);
       }
       word.unit(k) = Unit<Stored>::of(y);
-      flags |= inside << k * kCount;
     }
   }
   return flags;
@@ -135,58 +132,64 @@ constexpr DType kDTypeOf = sizeof(Stored) == 4                ? DType::kFloat32
                            : std::is_same_v<Stored, BFloat16> ? DType::kBFloat16
                                                               : DType::kFloat16;
 
-// kMethod is the index of a named method, or -1.
-template <class Stored, class Formula, int kMethod = -1>
+// kMethod is the index of a named method, and kParts is a.parts. Neither is known if kParts is 0.
+template <class Stored, class Formula, int kMethod = 0, int kParts = 0>
 __global__ void __launch_bounds__(kBlockThreads, kLeastResidentBlocks)
     fused_runs(const __grid_constant__ Runs a) {
   constexpr bool kCodes = std::is_same_v<Formula, BlockQuant>;
-  constexpr bool kMayMask = kMethod < 0 || named_method(kMethod < 0 ? 0 : kMethod).may_mask;
-  const int64_t row = a.teams.index();
-  Word<Stored> word(a, row);
-  word.load(a.turns - 1);
+  constexpr bool kMayMask = kParts == 0 || named_method(kMethod).may_mask;
+  // Only a row of one word has two parts.
+  const int parts = kParts > 0 ? kParts : a.parts, turns = kParts == 2 ? 1 : a.turns;
+  const unsigned row = unsigned(a.teams.index()), lanes = a.teams.lanes();
+  const bool exists = row < a.rows;
+  const unsigned first_word = row * a.words + a.teams.lane(), end = exists ? (row + 1) * a.words : 0;
+  Word<Stored> word;
+  const auto load = [&](int turn) { word.load(a.streams.x, first_word + turn * lanes, end); };
+  load(turns - 1);
 
   Options options = a.options;
-  if constexpr (kMethod >= 0) named_method(kMethod).assume(options);
+  if constexpr (kParts > 0) named_method(kMethod).assume(options);
   options.format.input = kDTypeOf<Stored>;
   options.bypass = false;
   const Formula formula(options);
   const bool bypass = behind_gate(a.options, a.gate).bypass;
   const float g = options.format.tensor_scale == TensorScale::kNone ? 1 : a.tensor_scale.value<float>();
 
-  // Only a row of one word has two parts, and so those take one turn.
   uint32_t flags = 0;
-  const int units = word.kUnits >> (a.parts - 1);
+  const int units = word.kUnits >> (parts - 1);
 #pragma unroll 1
-  for (int part = 0; part < a.parts; ++part) {
-    const int begin = part * units, end = begin + units;
+  for (int part = 0; part < parts; ++part) {
     auto range = Range<float>::empty();
 #pragma unroll 1
-    for (int turn = a.turns - 1;
-         word.include_in(range, begin, end, options.format.needs_both_ends()), turn > 0;) {
-      word.load(--turn);
+    for (int turn = turns - 1;
+         word.include_in(range, part * units, units, options.format.needs_both_ends()), turn > 0;) {
+      load(--turn);
     }
-    range = a.teams.fold(range);
-    const int64_t index = row * a.parts + part;
-    if (options.format.rule == Rule::kSignedMax && row < a.rows && ends_tie(range)) {
-      const Streams typed{.x = a.streams.x, .in_dtype = kDTypeOf<Stored>};
-      range = first_peak(typed, index * (a.words * units * word.kCount), 1, range);
+    if (kParts != 2) range = a.teams.fold(range);
+    if (options.format.rule == Rule::kSignedMax && exists && ends_tie(range)) {
+      const int64_t origin = int64_t{row * a.words} * kMaskBits + part * kShortestRun;
+      range = first_peak({.x = a.streams.x, .in_dtype = kDTypeOf<Stored>}, origin, 1, range);
     }
     const Block<float> block = formula.choose(range, g);
-    if (kCodes && row < a.rows && a.teams.lane() == 0)
-      store_block(a.results, options.format.offset, index, block);
+    if (kCodes && exists && a.teams.lane() == 0)
+      store_block(a.results, options.format.offset, row * parts + part, block);
 
 #pragma unroll 1
-    for (int turn = 0; turn < a.turns; ++turn) {
-      if (turn > 0) word.load(turn), flags = 0;
-      if (word.exists() && !bypass) flags |= round_units(formula, block, word, begin, end, a.streams.out);
-      if (kCodes || end < word.kUnits) continue;
-      word.store();
+    for (int turn = 0; turn < turns; ++turn) {
+      if (turn > 0) load(turn), flags = 0;
+      if (word.exists() && !bypass) {
+        flags |= round_units<(kParts > 0 ? Word<Stored>::kUnits : 1)>(formula, block, word, part * units,
+                                                                      units, a.streams.out);
+      }
+      if (kCodes || part + 1 < parts) continue;
+      word.store(a.streams.out);
       if (kMayMask && a.streams.mask && word.exists()) a.streams.mask[word.index()] = bypass ? ~0u : flags;
     }
   }
 }
 
-auto kernel_for(const Job& job) {
+// Only floats are named with short blocks.
+auto kernel_for(const Job& job, int parts) {
   return visit_floats(job.streams.in_dtype, [&]<class Stored>(Stored) {
     void (*kernel)(Runs) = nullptr;
     if constexpr (sizeof(Stored) < 8) {
@@ -195,8 +198,11 @@ auto kernel_for(const Job& job) {
     }
     if constexpr (sizeof(Stored) == 4 || std::is_same_v<Stored, BFloat16>) {
       for_each_named_method([&]<int kMethod>() {
-        if (named_method(kMethod).matches(job.options, job.streams.mask))
-          kernel = fused_runs<Stored, BlockFakeQuant, kMethod>;
+        if (!named_method(kMethod).matches(job.options, job.streams.mask)) return;
+        if (parts == 1) kernel = fused_runs<Stored, BlockFakeQuant, kMethod, 1>;
+        if constexpr (named_method(kMethod).is_float) {
+          if (parts == 2) kernel = fused_runs<Stored, BlockFakeQuant, kMethod, 2>;
+        }
       });
     }
     return kernel;
@@ -215,16 +221,19 @@ __global__ void __launch_bounds__(kBlockThreads) finish_each(const __grid_consta
 
 }  // namespace
 
+// A 16-byte unit's index must fit 31 bits.
 bool rounds_runs(const Job& job) {
-  return fused_run(job) > 0 && aligned(job.streams) && job.size / kMaskBits <= thresholds.longest_short_index;
+  return fused_run(job) > 0 && aligned(job.streams) &&
+         job.size / kPerUnit<float> <= thresholds.longest_short_index;
 }
 
 void round_runs(const Job& job, Stream stream) {
   const int64_t run = fused_run(job), words = ceil_div(run, kMaskBits), rows = job.size / kMaskBits / words;
+  const int parts = run == kShortestRun ? 2 : 1;
   const Teams teams(std::bit_ceil<uint64_t>(std::min<int64_t>(words, kBlockThreads)));
-  launch_warps(kernel_for(job), teams.warps(rows), stream,
-               Runs{job.options, job.streams, job.gate, job.params[2], job.blocks, teams, rows, int(words),
-                    int(ceil_div(words, teams.lanes())), run == kShortestRun ? 2 : 1});
+  launch_warps(kernel_for(job, parts), teams.warps(rows), stream,
+               Runs{job.options, job.streams, job.gate, job.params[2], job.blocks, teams, unsigned(rows),
+                    unsigned(words), int(ceil_div(words, teams.lanes())), parts});
 }
 
 void finish_blocks(const Job& job, Stream stream) {

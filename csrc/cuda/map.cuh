@@ -70,12 +70,12 @@ struct Known {
   static __device__ DType dtype(DType given) { return kDType == DType::kNone ? given : kDType; }
 };
 
-// params_at(tile, row, column) gives the parameters for each element of the thread's patch.
+// `s` is the whole streams, wound on to the tile's beginning. params_at(tile, row, column) gives the
+// parameters for each element of the thread's patch.
 template <class Facts, class Formula, class ParamsAt>
-__device__ __forceinline__ void map_tile(const Formula& formula, const TiledStreams& whole, const Tile& tile,
-                                         ParamsAt params_at) {
+__device__ __forceinline__ void map_tile(const Formula& formula, const Streams& whole, const Streams& s,
+                                         const Tile& tile, ParamsAt params_at) {
   using In = typename Formula::In;
-  const Streams s = whole.from(tile.begin());
   const Patch<In> x = tile.load<In>(s.x, Facts::dtype(s.in_dtype));
   Patch<In> second{};
   Flags saved, inside, has_code;
@@ -109,9 +109,10 @@ __device__ __forceinline__ void map_tile(const Formula& formula, const TiledStre
 template <class Facts, class Formula, class ParamsAt>
 __device__ __forceinline__ void take_turns(const MapArguments& a, const Options& options, Tile tile,
                                            ParamsAt params_at) {
+  const Streams own = a.streams.from(tile.begin());
   const auto turns = [&](const Options& known) {
 #pragma unroll 1
-    for (; tile.has_row(0); tile.advance()) map_tile<Facts>(Formula(known), a.streams, tile, params_at);
+    for (; tile.has_row(0); tile.advance()) map_tile<Facts>(Formula(known), a.streams, own, tile, params_at);
   };
   if constexpr (Gated<Formula> && !std::is_base_of_v<Blocks, Formula>) {
     visit_switches<Facts::kNearest && !Folding<Formula>>(options, turns);

@@ -27,6 +27,15 @@ struct Flags {
   __device__ void set(int i, int j, bool flag) { bits |= flag ? 1u << (i * 8 + j) : 0; }
 };
 
+// The same value, but one that the compiler has to keep. To save a register, it might otherwise work it out
+// again at each turn of a loop.
+__device__ __forceinline__ uint64_t kept(uint64_t value) {
+#ifdef __CUDA_ARCH__
+  asm volatile("" : "+l"(value));
+#endif
+  return value;
+}
+
 // Streams that a warp can wind on to its own elements, and then reach those with short indices.
 struct TiledStreams : Streams {
   explicit TiledStreams(const Streams& s)
@@ -37,9 +46,9 @@ struct TiledStreams : Streams {
   // `index` starts a word of the mask.
   __device__ __forceinline__ Streams from(uint64_t index) const {
     Streams s = *this;
-    s.x = static_cast<const char*>(x) + index * in_bytes;
+    s.x = static_cast<const char*>(x) + kept(index * in_bytes);
     if (second) s.second = static_cast<const char*>(second) + index * in_bytes;
-    s.out = static_cast<char*>(out) + index * out_bytes;
+    s.out = static_cast<char*>(out) + kept(index * out_bytes);
     if (mask) s.mask += index / kMaskBits;
     if (codes) s.codes += index, s.has_code += index / kMaskBits;
     return s;

@@ -29,8 +29,8 @@ _SCALE_DTYPES = {
 class Format:
     """How a block of numbers finds its own scale, and how it is then rounded.
 
-    `qk.FORMATS` has the usual ones, and `dataclasses.replace` changes a field. A combination that means nothing
-    raises ValueError.
+    `qk.FORMATS` has the usual ones, and `dataclasses.replace` changes a field. A combination that means
+    nothing raises ValueError.
 
     Args:
         element: "int2" to "int8", "uint2" to "uint8", "e4m3", "e5m2", "e2m3", "e3m2" or "e2m1".

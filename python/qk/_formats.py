@@ -1,7 +1,7 @@
 """Element types, and the affine format of a tensor whose scales are kept apart from it, as values.
 
-csrc/core/element.h and minifloat.h hold the tables of element types, and csrc/plan/format.cpp reads a format's
-name.
+csrc/core/element.h and minifloat.h hold the tables of element types, and csrc/plan/format.cpp reads a
+format's name.
 """
 
 from __future__ import annotations

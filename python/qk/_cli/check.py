@@ -111,6 +111,18 @@ def _saved_codes(device: str) -> list[Tensor]:
     return [y, mask, codes, has_code, decoded, unfolded, *state[:4]]
 
 
+def _formats(device: str) -> list[Tensor]:
+    """A tensor scale would spread the special values, so its formats go without them."""
+    results = []
+    for name in (*qk.FORMATS, "mxfp4,block=8x1"):
+        x = _floats(device)[name.startswith("nvfp4") :, :, :64].repeat(1, 1, 2).bfloat16()
+        codes, *stored = qk.block_quant(x, name)
+        g = qk.tensor_scale(x, name) if name.startswith("nvfp4") else None
+        results += [qk.block_fake_quant(x, name), qk.block_dequant(codes, stored[0], stored[1], name, g)]  # type: ignore[arg-type]
+    packed = qk.pack(codes, 4, "halves")
+    return [*results, packed, qk.unpack(packed, 3), qk.fake_quant(_floats(device), 0.3, element="e3m2")]
+
+
 def _requant(target: str) -> Check:
     def check(device: str) -> list[Tensor]:
         scale, bias = _channels(device, 2)
@@ -147,6 +159,7 @@ def _checks() -> dict[str, Check]:
         _LEARNED: _learned,
         "observe": _observe,
         "codes and folding": _saved_codes,
+        "block formats": _formats,
         **{f"requant, {name}": _requant(name) for name in sorted(one_name_each.values())},
         "requant_fixed": _requant_fixed,
         "ascend": _ascend,

@@ -172,4 +172,4 @@ def take_over(module: nn.Module) -> str | None:
         module.__class__ = cls
         if cls is IntxFakeQuantizer:
             module.scale = module.zero_point = None  # type: ignore[assignment]  # the last call's
-    return reason  # type: ignore[no-any-return]
+    return reason

@@ -130,7 +130,8 @@ def simulated_range(
         return -128 if quant_min is None else quant_min, 127 if quant_max is None else quant_max
     if dtype not in (torch.int8, torch.uint8, torch.int16, *_SUB_BYTE):
         raise RuntimeError(
-            f"qk.fake_quant: dtype is {dtype}, but must be int8, uint8, int16 or a sub-byte integer, a float8 or a float4"
+            f"qk.fake_quant: dtype is {dtype}, but must be int8, uint8, int16 or a sub-byte integer, "
+            "a float8 or a float4"
         )
     return _range_within("fake_quant", dtype, quant_min, quant_max)
 

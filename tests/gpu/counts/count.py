@@ -2,10 +2,11 @@
 
 These are counts, not timings. It exits with 1 if a call is over its budget, or differs from the reference.
 
-usage: count.py [PART OF A CALL'S NAME]
+usage: count.py [A REGULAR EXPRESSION FOR PART OF A CALL'S NAME]
 """
 
 import ctypes
+import re
 import subprocess
 import sys
 import tempfile
@@ -94,7 +95,7 @@ def main(wanted=""):
     failed = False
     print("| Call | Instructions an element | Instructions a byte |\n|---|---|---|")
     for name, make in CALLS.items():
-        if wanted not in name:
+        if not re.search(wanted, name):
             continue
         torch.manual_seed(0)
         call, elements, size = make()

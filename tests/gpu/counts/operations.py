@@ -195,6 +195,12 @@ def extreme(m, mods, d, a, b, least):
     m.write(d, np.where((a < b) == m.test(least), a, b))
 
 
+@operation("VIMNMX3")
+def extreme_of_three(m, mods, d, *operands):
+    values = np.broadcast_arrays(*(integer(m, mods, each) for each in operands[:3]))
+    m.write(d, np.where(m.test(operands[3]), np.min(values, 0), np.max(values, 0)))
+
+
 @operation("VIADDMNMX")
 def add_extreme(m, mods, d, a, b, c, least):
     a, b = integer(m, mods, a) + integer(m, mods, b), integer(m, mods, c)
@@ -272,6 +278,13 @@ def move_halves(m, mods, d, a, b, high, low):
     m.write(d, np.array([low, high], np.float16).view(U32)[0])
 
 
+@operation("HADD2")
+def widen_half(m, mods, d, a, b):
+    """The compiler uses -0 + b to convert from float16."""
+    assert (mods, a, b[-6:]) == (["F32"], "-RZ", ".H0_H0")
+    m.write(d, m.read(b[:-6]).astype(np.uint16).view(np.float16).astype(F32))
+
+
 @operation("MUFU")
 def reciprocal(m, mods, d, a):
     assert mods == ["RCP"]
@@ -327,10 +340,10 @@ def change_width(m, mods, d, a):
 
 
 @operation("F2FP")
-def pack_bfloat16(m, mods, d, high, low):
-    assert mods[0] == "BF16"
-
+def pack_pair(m, mods, d, high, low):
     def narrowed(operand):
+        if mods[0] == "F16":
+            return m.read_float(operand).astype(np.float16).view(np.uint16).astype(U32)
         bits = m.read(operand)
         return np.where(np.isnan(bits.view(F32)), 0x7FFF, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
 

@@ -227,7 +227,8 @@ def _regrouped(values: Tensor, bits: int, new_bits: int, length: int) -> Tensor:
     """Each row's fields as one string of bits, lowest first, and that cut into `length` new fields."""
     string = (values[..., None] >> torch.arange(bits, device=values.device) & 1).flatten(-2)
     string = torch.nn.functional.pad(string, (0, length * new_bits - string.shape[-1]))
-    return (string.unflatten(-1, (length, new_bits)) << torch.arange(new_bits, device=values.device)).sum(-1)
+    fields: Tensor = string.unflatten(-1, (length, new_bits))
+    return (fields << torch.arange(new_bits, device=values.device)).sum(-1)
 
 
 def pack(codes: Tensor, bits: int, order: str, length: int) -> Tensor:

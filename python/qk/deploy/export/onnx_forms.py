@@ -190,6 +190,6 @@ def onnx_form(op: nn.Module) -> nn.Module:
     elif isinstance(op, Constant):
         grid = op.output_grid
         op.values = (op.values.int() + grid._unsigned_offset).to(_Activation(grid).zero_point.dtype)
-    elif isinstance(op, FloatLayer | StoredWeight) and op.weight_grid is not None:
+    elif isinstance(op, FloatLayer | StoredWeight) and isinstance(op.weight_grid, Grid):
         op.add_module("weight_grid", _Stored(op.weight_grid, op.weight.shape))
     return op

@@ -52,10 +52,9 @@ class PlannedQuantizer:
         if self.fixed:
             grid, qparams = FIXED_GRIDS[self.fixed]
             return QuantizationSpec.model_validate(grid | spec._rounding_fields()), qparams
+        has_schemes = not (spec._own("format") or spec.dtype.is_floating_point)
         after_relu = any(point.observes and _origin(point.value) == "relu" for point in self.points)
-        return spec.model_copy(
-            update={"qscheme": "asymmetric"}
-        ) if after_relu and not spec._block_format() else spec, None
+        return spec.model_copy(update={"qscheme": "asymmetric"}) if after_relu and has_schemes else spec, None
 
 
 def _is_shareable(request: Request) -> bool:

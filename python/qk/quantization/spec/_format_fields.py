@@ -22,7 +22,7 @@ _DEFAULTS = {field.name: field.default for field in dataclasses.fields(Format)}
 
 
 def read_format(value: Any) -> Format | None:
-    """From itself, its name, or a mapping of its fields. There, the key `base` names a format to start from."""
+    """From itself, its name, or a mapping of its fields, where `base` may name one to start from."""
     if value is None or isinstance(value, Format):
         return value
     if not isinstance(value, Mapping):

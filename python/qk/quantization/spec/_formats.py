@@ -36,13 +36,15 @@ def _round_in_range(module: Any, x: Tensor, step: Step, low: Tensor, high: Tenso
 
 
 class FormatQuantizer(FakeQuantizeImplBase):
-    """It does not round with its `scale` and `zero_point`. `qparams_for` gives the scales and offsets in use."""
+    """Its `scale` and `zero_point` are not used. `qparams_for` gives the scales and offsets that are."""
 
     def __init__(self, *args: Any, _axes: tuple[int | None, int | None], **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if not self._stages.fused:
             raise ValueError(f"cannot quantize {self.name!r}: {self.spec} takes no plug-ins")
-        self._format: Format = self.spec._block_format()
+        format = self.spec._block_format()
+        assert format is not None
+        self._format = format
         self._axes, self._observes = _axes, self.spec._own("format") is None
         rule = _RangeRule(self.is_dynamic) if self._observes else Rule(dynamic=True)
         self._stages = Stages(None, rule, _round_in_range)
@@ -79,8 +81,8 @@ class FormatQuantizer(FakeQuantizeImplBase):
                 block = tuple(sizes)
         if any(size % side for size, side in zip(reversed(x.shape), reversed(block or ()), strict=False)):
             raise ValueError(
-                f"{self._label()} has blocks of {list(block or ())}, which do not divide the shape {list(x.shape)}. "
-                "Give that layer another spec, or leave it float"
+                f"{self._label()} has blocks of {list(block or ())}, which do not divide the shape "
+                f"{list(x.shape)}. Give that layer another spec, or leave it float"
             )
         return block
 

@@ -138,12 +138,12 @@ class QuantizationSpec(Value):
 
     def _block_format(self) -> Format | None:
         """What it rounds to, unless that is integers with a zero point."""
-        return self._own("format") or _format_fields.format_of(self)  # type: ignore[no-any-return]
+        return self._own("format") or _format_fields.format_of(self)
 
     @property
     def _element(self) -> ElementType | FloatType:
         format = self._own("format")
-        return format._type if format else FLOAT_DTYPES.get(self.dtype) or ELEMENT_TYPES[self.dtype]  # type: ignore[no-any-return]
+        return format._type if format else FLOAT_DTYPES.get(self.dtype) or ELEMENT_TYPES[self.dtype]
 
     @property
     def n_bits(self) -> int:
@@ -193,8 +193,8 @@ class QuantizationSpec(Value):
         dtype, granularity = dtype_name(self.dtype), self.granularity._to_dict()
         fields: dict[str, Any] = {"dtype": dtype, "qscheme": self.qscheme.value, "granularity": granularity}
         for name, value in self._changed_fields().items():
-            value = dtype_name(value) if isinstance(value, torch.dtype) else value
-            fields.setdefault(name, list(value) if isinstance(value, tuple) else value)
+            plain = dtype_name(value) if isinstance(value, torch.dtype) else value
+            fields.setdefault(name, list(value) if isinstance(value, tuple) else plain)
             if base := _PLUGINS.get(name):
                 fields[name] = next((key for key, plugin in base.REGISTRY.items() if plugin is value), None)
                 if fields[name] is None:

@@ -1,0 +1,124 @@
+"""The named block formats on the CPU, against qk's plain fake_quant and torchao's fake quantizers."""
+
+from functools import partial
+
+import pytest
+import torch
+from torchao.prototype.mx_formats.config import ScaleCalculationMode
+from torchao.prototype.mx_formats.mx_tensor import MXTensor
+from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
+from torchao.quantization.qat import FakeQuantizerBase
+from torchao.quantization.qat import fake_quantize_config as configs
+
+import qk
+from contest import PER_TENSOR, Contest
+from rows import Layout, Row
+from workload import SCALE, normal
+
+EAGER, COMPILED = "torchao", "torchao compiled"
+
+
+class StraightThrough(torch.autograd.Function):
+    """torchao's MX and NVFP4 layers quantize and dequantize inside such a function."""
+
+    @staticmethod
+    def forward(ctx, x, round_trip):
+        return round_trip(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, None
+
+
+def mx(dtype):
+    def round_trip(x):
+        return MXTensor.to_mx(x, dtype, 32, ScaleCalculationMode.RCEIL).dequantize(x.dtype)
+
+    return lambda x: StraightThrough.apply(x, round_trip)
+
+
+def nvfp4(x):
+    return NVFP4Tensor.to_nvfp4(x, per_tensor_scale=per_tensor_amax_to_scale(x.abs().max())).dequantize()
+
+
+TORCHAO = {
+    **{
+        name: FakeQuantizerBase.from_config(config)
+        for name, config in {
+            "int4_group": configs.IntxFakeQuantizeConfig(torch.int4, group_size=32, scale_precision=None),
+            "int8_token": configs.IntxFakeQuantizeConfig(
+                torch.int8, "per_token", is_symmetric=False, scale_precision=None
+            ),
+            "int4_weight_only": configs.Int4WeightFakeQuantizeConfig(128, torch.bfloat16),
+            "float8_row": configs.Float8FakeQuantizeConfig(),
+        }.items()
+    },
+    "mxfp8": mx(torch.float8_e4m3fn),
+    "mxfp6": mx("fp6_e2m3"),
+    "mxfp4": mx(torch.float4_e2m1fn_x2),
+    "nvfp4": lambda x: StraightThrough.apply(x, nvfp4),
+}
+
+
+def rows(op, names, *sides):
+    chosen = [
+        Row(op, Layout(name, (side, side)), dtype)
+        for side in sides
+        for dtype in (torch.float32, torch.bfloat16)
+        for name in names
+    ]
+    return pytest.mark.parametrize("row", chosen, ids=str)
+
+
+@rows("block_fake_quant", qk.FORMATS, 1024, 4096)
+def test_forward(race, row):
+    """Block formats."""
+    name, x = row.layout.name, normal(row.layout).to(row.dtype)
+    ours, peers = partial(torch.ops.qk.block_fake_quant.default, x, name), {}
+    if name in TORCHAO:
+        assert torch.equal(ours(), TORCHAO[name](x))
+        torch.compiler.reset()
+        peers = {
+            EAGER: partial(TORCHAO[name], x),
+            COMPILED: partial(torch.compile(TORCHAO[name], dynamic=False), x),
+        }
+    plain = {PER_TENSOR: partial(torch.ops.qk.fake_quant.default, x, torch.tensor(SCALE))}
+    # Compiled code keeps float32 between its ops, and so moves many bfloat16 results by a step.
+    race(Contest(ours, peers, plain, {PER_TENSOR: 3}, share=1, step=2, bytes_moved=2 * x.nbytes))
+
+
+@rows("block_fake_quant", TORCHAO, 2048)
+def test_forward_and_backward(race, row):
+    """Block formats, forward and backward."""
+    name, x = row.layout.name, normal(row.layout).to(row.dtype).requires_grad_()
+    grad = torch.randn_like(x)
+
+    def step(function):
+        y = function(x)
+        return y, torch.autograd.grad(y, x, grad)
+
+    ours = partial(step, partial(qk.block_fake_quant, format=name))
+    race(Contest(ours, {EAGER: partial(step, TORCHAO[name])}, {}, {EAGER: 1 / 10}, share=0))
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        Row(op, Layout(name, (2048, 2048)), torch.bfloat16)
+        for op in ("block_quant", "block_dequant", "pack", "unpack")
+        for name in (["int4_group", "nvfp4"] if op.startswith("block") else ["int4_group", "mxfp6"])
+    ],
+    ids=str,
+)
+def test_codes(race, row):
+    """Block formats, to and from codes."""
+    format, x = qk.FORMATS[row.layout.name], normal(row.layout).to(row.dtype)
+    g = qk.tensor_scale(x, format) if format.tensor_scale else None
+    encoded = qk.block_quant(x, format)
+    ours = {
+        "block_quant": partial(qk.block_quant, x, format),
+        "block_dequant": partial(qk.block_dequant, *encoded, format, g, dtype=x.dtype),
+        "pack": partial(qk.pack, encoded[0], format.bits),
+        "unpack": partial(qk.unpack, qk.pack(encoded[0], format.bits), format.bits),
+    }[row.op]
+    race(Contest(ours, {}, {PER_TENSOR: partial(qk.fake_quant, x, SCALE)}))
