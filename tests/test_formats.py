@@ -40,7 +40,7 @@ def test_every_field_of_a_format_crosses_by_name(format):
 
 
 def test_an_element_is_a_format_by_itself():
-    assert _C.parse_affine_format("uint4") == _C.parse_format(AffineFormat.of(torch.uint4).name)
+    assert _C.parse_affine_format("uint4") == _C.parse_affine_format(AffineFormat.of(torch.uint4).name)
 
 
 @pytest.mark.parametrize(

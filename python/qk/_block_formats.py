@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import lru_cache
 from types import MappingProxyType
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import torch
 
@@ -61,6 +61,9 @@ class Format:
     tensor_scale: str | None = None
     narrow_range: bool = False
 
+    if TYPE_CHECKING:
+        _spelling: ClassVar[str]  # each instance has its own, which is no field
+
     def __post_init__(self) -> None:
         changed = []
         for field in fields(self):
@@ -71,18 +74,15 @@ class Format:
         spelling = ",".join([self.element, *changed])
         object.__setattr__(self, "_spelling", spelling)
         if not torch.compiler.is_compiling():  # there, the op checks it
-            try:
-                _C.parse_format(
-                    f"int8,element={spelling}", "Format"
-                )  # so that no element is taken for a preset
+            try:  # spelled so that no element is taken for a preset
+                _C.parse_format(f"int8,element={spelling}", "Format")
             except RuntimeError as error:
                 raise ValueError(str(error)) from None
 
     @property
     def name(self) -> str:
         """What `torch.ops.qk` takes for it: its key in `qk.FORMATS`, or else its fields."""
-        spelling: str = self._spelling  # type: ignore[attr-defined]
-        return _NAMES.get(spelling, spelling)
+        return _NAMES.get(self._spelling, self._spelling)
 
     @property
     def bits(self) -> int:
@@ -159,4 +159,4 @@ def format_named(name: str, caller: str = "Format") -> Format:
 
 
 FORMATS: Mapping[str, Format] = MappingProxyType({name: format_named(name) for name in _C.FORMATS})
-_NAMES: dict[str, str] = {format._spelling: name for name, format in FORMATS.items()}  # type: ignore[attr-defined]
+_NAMES: dict[str, str] = {format._spelling: name for name, format in FORMATS.items()}

@@ -158,14 +158,15 @@ class QuantizationSpec(Value):
     def quant_min(self) -> int:
         if isinstance(element := self._element, FloatType):
             return -self.quant_max
-        return element.lowest + (
-            element.is_signed and self.qscheme is QuantizationScheme.SYMMETRIC_WITH_CLIPPING
-        )
+        clipped = self.qscheme is QuantizationScheme.SYMMETRIC_WITH_CLIPPING
+        return -self.quant_max - (not clipped) if element.is_signed else 0
 
     @property
     def quant_max(self) -> int:
         """For a float, its largest whole value."""
-        return int(element.top) if isinstance(element := self._element, FloatType) else element.highest
+        if isinstance(element := self._element, FloatType):
+            return int(element.top)
+        return (1 << (self.n_bits - element.is_signed)) - 1
 
     def _extra_fields(self) -> dict[str, Any]:
         """A subclass's own, in its order. One that has a newer field's name is still for its plug-ins."""
