@@ -158,3 +158,10 @@ def test_derivatives_that_do_not_exist_are_refused():
         qk.fake_quant(torch.autograd.forward_ad.make_dual(x, x), 0.3)
     with pytest.warns(UserWarning, match="qk::dequant: an autograd kernel was not registered"):
         qk.dequant(x.to(torch.int8), scale).sum().backward()
+
+
+@pytest.mark.parametrize("argnums", [0, 1])
+def test_torch_func_is_refused_in_our_own_words(argnums):
+    gradient = torch.func.grad(lambda x, scale: qk.fake_quant(x, scale, None, -128, 127).sum(), argnums)
+    with pytest.raises(RuntimeError, match=r"qk\.fake_quant: torch\.func .* use torch\.autograd\.grad"):
+        gradient(torch.randn(4), torch.tensor(0.1))

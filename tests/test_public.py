@@ -85,13 +85,14 @@ def describe():
 def extends(new, old):
     """Whether `new` is the signature `old`, with optional arguments added at its end."""
     arguments, arrow, results = old.partition(" -> ")
-    pattern = re.escape(arguments[:-1]) + r"(, [^,=]+=[^,]+)+\)" + re.escape(arrow + results)
+    pattern = re.escape(arguments[:-1]) + r"(, \*)?(, [^,=]+=[^,]+)+\)" + re.escape(arrow + results)
     return arguments.endswith(")") and re.fullmatch(pattern, new) is not None
 
 
 def test_only_optional_arguments_at_the_end_extend_a_signature():
     old = "qk::f(Tensor x, int a=1) -> ()"
     assert extends("qk::f(Tensor x, int a=1, float? b=None) -> ()", old)
+    assert extends("f(a=1, *, b=0)", "f(a=1)") and not extends("f(*, a=1, b=0)", "f(a=1)")
     for arguments in ("int a=1, int b", "int b=0, int a=1", "int a=2, int b=0", "int a=12"):
         assert not extends(f"qk::f(Tensor x, {arguments}) -> ()", old)
     assert not extends("qk::f(Tensor x, int a=1, int b=0) -> Tensor", old)

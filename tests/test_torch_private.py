@@ -23,6 +23,7 @@ from qk import _torch
 PACKAGE = Path(qk.__file__).parent
 MODULE_HOOKS = ["_apply", "_buffers", "_load_from_state_dict", "_modules", "_non_persistent_buffers_set"]
 MODULE_HOOKS += ["_parameters", "_replicate_for_data_parallel", "_version"]
+MODULE_HOOKS += ["_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"]
 
 
 @pytest.mark.parametrize("name", _torch.ALIASES)
@@ -156,6 +157,11 @@ def test_in_forward_ad():
         assert _torch.in_forward_ad()
 
 
+def test_in_torch_func():
+    assert not _torch.in_torch_func()
+    assert torch.func.grad(lambda x: x * _torch.in_torch_func())(torch.ones(())) == 1
+
+
 def test_is_transformed():
     assert not _torch.is_transformed()
     assert torch.func.vmap(lambda x: x * _torch.is_transformed())(torch.ones(1)).item() == 1
@@ -202,6 +208,15 @@ def test_has_hooks():
         assert not _torch.has_hooks(module)
         with register(print):
             assert _torch.has_hooks(module)
+
+
+def test_forward_hooks():
+    module = nn.Identity()
+    module.register_forward_pre_hook(print)
+    module.register_forward_hook(repr)
+    tables = _torch.forward_hooks(module)
+    assert [list(table.values()) for table in tables.values()] == [[print], [repr]]
+    assert all(vars(module)[name] is table for name, table in tables.items())
 
 
 def test_version_of():

@@ -102,6 +102,10 @@ def in_forward_ad() -> bool:
     return forward_ad._current_level >= 0
 
 
+def in_torch_func() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
 def is_transformed() -> bool:
     """By forward-mode differentiation, torch.func or torch.jit.trace."""
     transforms = torch._C._are_functorch_transforms_active()
@@ -147,6 +151,11 @@ def has_hooks(module: nn.Module) -> bool:
         module._backward_hooks,
     )
     return any(len(each) for each in hooks) or bool(nn.modules.module._has_any_global_hook())
+
+
+def forward_hooks(module: nn.Module) -> dict[str, dict[int, Any]]:
+    """Its two tables of them, by their attributes' names."""
+    return {"_forward_pre_hooks": module._forward_pre_hooks, "_forward_hooks": module._forward_hooks}
 
 
 def running_ddp() -> nn.parallel.DistributedDataParallel | None:

@@ -232,3 +232,32 @@ def test_an_observers_settings_may_be_set_to_arrays(number):
     module.activation_post_process.averaging_constant = number(0.5)
     for x in torch.randn(2, 9):
         assert_same_bits(module(x), plain(x))
+
+
+def test_a_range_that_rounding_has_crossed_loads():
+    crossed = 0
+    for _ in range(100):
+        module = qk.FakeQuantize(averaging_constant=1)
+        module(torch.randn(16) * 100)
+        module(torch.randn(()).expand(16))
+        crossed += bool(module.activation_post_process.min_val > module.activation_post_process.max_val)
+        (loaded := qk.FakeQuantize(averaging_constant=1)).load_state_dict(module.state_dict())
+        torch.testing.assert_close(loaded.calculate_qparams(), module.calculate_qparams(), rtol=0, atol=0)
+    assert crossed
+
+
+def test_the_first_tensor_sizes_the_state_in_place():
+    """DataParallel's first replica shares the module's tensors, and is thrown away after each call."""
+    module = qk.FakeQuantize(qk.PerChannelMinMaxObserver, qscheme=torch.per_channel_affine)
+    replica = module._replicate_for_data_parallel()
+    replica.activation_post_process = module.activation_post_process._replicate_for_data_parallel()
+    replica(x := torch.randn(4, 8))
+    assert torch.equal(module.activation_post_process.max_val, x.amax(1))
+    assert module.scale.shape == (4,) and torch.equal(module.scale, replica.scale)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("observer", [qk.MinMaxObserver, torch.ao.quantization.MinMaxObserver])
+def test_an_argument_that_the_observer_has_no_use_for_is_named(observer):
+    with pytest.raises(TypeError, match="averaging_constant"):
+        qk.FakeQuantize(observer, averaging_constant=0.1)

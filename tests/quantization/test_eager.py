@@ -170,7 +170,8 @@ def test_a_new_branch_does_not_take_another_ops_quantizers():
         quantizer, prepared = prepare(model, example=x)
     assert "not observed" in quantizer.summary()
     assert_same(quantizer.quantizers()["right.weight"](model.right.weight), rounded(model.right.weight, 0))
-    with quantizer.calibration_mode(), pytest.warns(UserWarning, match=r"in test_eager\.py:\d+ stays float"):
+    stays_float = pytest.warns(UserWarning, match=r"in test_eager\.py:\d+ stays float")
+    with quantizer.calibration_mode(reset=True), stays_float:
         names = calls_of(quantizer, lambda: prepared(-x))
     assert names == ["right.input", "right.weight", "right.output", "add_1.input_0", "add_1.output"]
     assert "not observed" not in quantizer.summary()

@@ -11,6 +11,7 @@ from qk import _torch
 from qk._capture import aten
 from qk._capture.export import capture, fixed_batch
 from qk._capture.flatten import Constants, main_device
+from qk._capture.inference import expect_same_without_gradients
 from qk._capture.modes import Modes, Switch, by_mode, compare_modes
 from qk._capture.module import GraphModel, Scope, TrainableGraph, TrainableSequence, Variants
 from qk._capture.overrides import overrides_of, overrides_train
@@ -31,6 +32,7 @@ class CapturedModel:
         self.model, self.device = model, main_device(model, inputs)
         self._constants = Constants(self.device)
         captures = capture(model, inputs, dynamic_shapes, self._constants)
+        expect_same_without_gradients(model, inputs, self.device)
         custom = [name for name, m in model.named_modules() if not (is_torch_leaf(m) or is_plain_norm(m))]
         self.modes = compare_modes(captures, custom)
         self.graph, self._convention = captures[0].graph, captures[0].convention

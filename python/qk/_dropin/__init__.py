@@ -1,6 +1,5 @@
 """Modules that stand in for torch.ao.quantization's. docs/reference/modules.md is their reference."""
 
-from qk._dropin import hosts
 from qk._dropin.accelerate import accelerate
 from qk._dropin.fake_quantize import FakeQuantize, FusedMovingAvgObsFakeQuantize
 from qk._dropin.learnable import LearnableFakeQuantize
@@ -11,6 +10,7 @@ from qk._dropin.observers import (
     Observer,
     PerChannelMinMaxObserver,
 )
+from qk._training import hosts
 
 __all__ = [
     "FakeQuantize",

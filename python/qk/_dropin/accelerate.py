@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from qk._dropin.fake_quantize import FakeQuantize, FixedQParamsFakeQuantize, FusedMovingAvgObsFakeQuantize
-from qk._dropin.hosts import host_name, is_host_instance
 from qk._dropin.settings import check_simulable
 from qk._dropin.unset import unset_qparams
 from qk._training import FakeQuantModule
+from qk._training.hosts import host_name, is_host_instance
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _REPLACEMENTS = {

@@ -56,7 +56,7 @@ class ObserverRule(Rule):
         observer = module.activation_post_process
         following = module.observer_enabled or torch.equal(module.scale, observer.calculate_qparams()[0])
         observer._set_range(min_val, max_val)
-        if following and (min_val <= max_val).any():
+        if following and (min_val < torch.inf).any():
             self._take_qparams(module)
 
     @torch.no_grad()

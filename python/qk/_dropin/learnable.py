@@ -14,6 +14,7 @@ from qk import _torch
 from qk._dropin.fake_quantize import FakeQuantize
 from qk._dropin.observers import _EPS, MovingAverageMinMaxObserver
 from qk._dropin.settings import SYMMETRIC, symmetric_zero_point
+from qk._ops.autograd import refuse_torch_func
 from qk._training import Rule, Stages, State, Step, fake_quant
 from qk._training.state import QPARAMS
 from qk._training.tracing import exporting
@@ -199,6 +200,7 @@ def _with_gradient_of(source: Tensor, value: Tensor) -> Tensor:
     """A call rounds with its own copy of a parameter, since the next call may overwrite the parameter."""
     if exporting():  # a Function's backward would be lost
         return value + (source - source.detach())
+    refuse_torch_func("LearnableFakeQuantize")
     standing_in: Tensor = _StandIn.apply(source, value)
     return standing_in
 

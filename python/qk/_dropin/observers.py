@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from qk._buffers import ExactBuffers
 from qk._dropin.constructor import WithArgs
-from qk._dropin.hosts import host_name
 from qk._dropin.settings import (
     PER_CHANNEL,
     PER_TENSOR,
@@ -22,6 +21,7 @@ from qk._dropin.settings import (
     symmetric_zero_point,
 )
 from qk._training import State, observe, qparams_of, recompute, unobserved_range
+from qk._training.hosts import host_name
 from qk._training.state import RANGE, expect_floats, prepare_to_load, refuse_shape, size_range
 from qk._training.tracing import exporting
 
@@ -237,6 +237,6 @@ def calculate_qparams(observer: Any) -> tuple[Tensor, Tensor]:
     scale, zero_point = qparams_of(
         min_val.flatten(), max_val.flatten(), step_of(observer).format, observer.eps
     )
-    if not (torch.compiler.is_compiling() or min_val.is_meta) and (min_val > max_val).all():
+    if not (torch.compiler.is_compiling() or min_val.is_meta) and (min_val == math.inf).all():
         warnings.warn("qk: the observer has seen no finite value, so its scale is 1", stacklevel=3)
     return scale, zero_point.long() if observer.qscheme in SYMMETRIC else zero_point

@@ -118,12 +118,14 @@ def _fake_quant_autograd(
         _refuse_tangents("fake_quant", x, scale, zero_point)
     if torch.is_grad_enabled():
         if scale.requires_grad or (zero_point is not None and zero_point.requires_grad):
+            refuse_torch_func("fake_quant")
             if options.get("element"):
                 raise RuntimeError(
                     "qk.fake_quant: scale requires grad, but that of a float element cannot be learned"
                 )
             return _Learned.apply(x, scale, zero_point, (quant_min, quant_max), options)
         if x.requires_grad:
+            refuse_torch_func("fake_quant")
             return _StraightThrough.apply(
                 x, _fake_quant_with_mask, ((scale, zero_point, quant_min, quant_max), options)
             )
@@ -137,6 +139,7 @@ def _block_fake_quant_autograd(x: Tensor, format: str, *args: Any, **options: An
     if not (torch.is_grad_enabled() and x.requires_grad):
         with _torch.below_autograd():
             return _block_fake_quant(x, format, *args, **options)
+    refuse_torch_func("block_fake_quant")
     if format_named(format, "block_fake_quant").gradient == "plain":
         return _Plain.apply(x, (format, *args), options)
     return _StraightThrough.apply(x, _block_fake_quant_with_mask, ((format, *args), options))
@@ -145,6 +148,14 @@ def _block_fake_quant_autograd(x: Tensor, format: str, *args: Any, **options: An
 def _refuse_tangents(op: str, *tensors: Tensor | None) -> None:
     if any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors):
         raise RuntimeError(f"qk.{op}: forward-mode differentiation is not supported; use backward")
+
+
+def refuse_torch_func(op: str) -> None:
+    """Its transforms cannot see a Function that runs inside an op."""
+    if _torch.in_torch_func():
+        raise RuntimeError(
+            f"qk.{op}: torch.func cannot differentiate it; use torch.autograd.grad or backward"
+        )
 
 
 def marks_state_changed(op: Any, x: Tensor, *args: Any, **options: Any) -> Any:

@@ -23,6 +23,7 @@ from qk._training.state import (
     FLAGS,
     QPARAMS,
     RANGE,
+    Places,
     expect_floats,
     prepare_to_load,
     refuse_shape,
@@ -121,8 +122,8 @@ class FakeQuantModule(ExactBuffers):
 
         if (state := self._state_for(x, step)) is None:
             return step.activate(x)
-        if not observing and state.enabled is not None:
-            state = state._replace(enabled=torch.zeros_like(state.enabled))
+        if not (observing and (self.training or self._observes_in_eval())):
+            state = state.unobserving()
         saver = current_saver() if plain else None
         saver = saver if saver and is_ordinary(x) and x.numel() else None
         if self._stages.fused and plain:
@@ -161,12 +162,18 @@ class FakeQuantModule(ExactBuffers):
         if not ((plain or repeatable) and self._is_bare() and fold.fits_kernel(weight, gain, step)):
             return fold.in_torch(self, weight, gain, unfold)
         state: Any = self._state_for(weight, step)
+        if not (self.training or self._observes_in_eval()):
+            state = state.unobserving()
         if repeatable:
             return recompute.fused_step(
                 weight, step, state, self.fake_quant_enabled, (fold.by_channel(gain), True)
             )
         keep_ranges_local()
         return fold.in_kernel(weight, gain, unfold, step, state, self.fake_quant_enabled)
+
+    def _observes_in_eval(self) -> bool:
+        """Whether the observer, if it is on, also works in eval mode. torch's do."""
+        return True
 
     def _is_bare(self) -> bool:
         """Whether calling it would do no more than run the fused kernel."""
@@ -267,7 +274,7 @@ class FakeQuantModule(ExactBuffers):
 
     def _refresh_qparams(self, wanted: Tensor) -> None:
         owner: Any = self._range_owner()
-        wanted = wanted & (owner.min_val <= owner.max_val)
+        wanted = wanted & (owner.min_val < torch.inf)
         qparams = self._stages.rule.qparams(self, owner.min_val, owner.max_val)
         for name, value in zip(QPARAMS, qparams, strict=True):
             self._write_where(wanted, name, value)
@@ -292,16 +299,19 @@ class FakeQuantModule(ExactBuffers):
                     replace(module, name, buffer.clone())
         return super().train(mode)
 
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
-    ) -> None:
+    def _places(self, prefix: str) -> Places:
         places: dict[str, Any] = {name: (self, prefix + name) for name in (*FLAGS, *QPARAMS)}
         owner: Any = self._range_owner()
         for path, module in self.named_modules(prefix=prefix[:-1]):
             if module is owner:
                 names = module._buffers.keys() & {*RANGE, "eps"}
                 places.update({name: (module, f"{path}.{name}" if path else name) for name in sorted(names)})
-        prepare_to_load(places, self._step.format, state_dict, prefix)
+        return places
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        prepare_to_load(self._places(prefix), self._step.format, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         self._track_flags()
 

@@ -28,16 +28,21 @@ def unobserved_range(shape: tuple[int, ...], device: torch.device | None = None)
 
 
 def replace(module: nn.Module, name: str, value: Tensor) -> None:
-    """A parameter keeps its identity, since an optimizer may hold it."""
-    if (parameter := module._parameters.get(name)) is not None:
-        parameter.data = value
+    """The tensor keeps its identity if it can, since an optimizer or DataParallel's replica may hold it."""
+    old = getattr(module, name)
+    plain = (
+        not torch.compiler.is_compiling() and type(old) is type(value) is Tensor and not old.is_inference()
+    )
+    if plain or name in module._parameters:
+        old.data = value
     else:
         module._buffers[name] = value
 
 
 def size_range(owner: nn.Module, shape: tuple[int, ...], device: torch.device) -> None:
     with torch.inference_mode(False):  # a tensor made in that mode could not be trained with or loaded into
-        owner._buffers.update(unobserved_range(shape, device))
+        for name, end in unobserved_range(shape, device).items():
+            replace(owner, name, end)
 
 
 def expect_floats(module: nn.Module, x: Tensor) -> None:
@@ -62,13 +67,13 @@ class _Damaged(Exception):
     """Says what is wrong with a checkpoint."""
 
 
-def prepare_to_load(
-    places: Mapping[str, tuple[nn.Module, str]], format: AffineFormat, state_dict: dict[str, Any], prefix: str
-) -> None:
-    """Checks a module's entries, then gives them and its tensors like shapes, so that copying cannot fail.
+Places = Mapping[str, tuple[nn.Module, str]]  # each tensor's module and its key in a checkpoint, by its name
 
-    `places` gives each tensor's module and key, by its name. A RuntimeError means that nothing has changed.
-    """
+
+def checked_entries(
+    places: Places, format: AffineFormat, state_dict: Mapping[str, Any], prefix: str
+) -> dict[str, Tensor]:
+    """A module's entries, as it will hold them. It changes nothing, and raises RuntimeError for damage."""
     own = {name: getattr(module, name) for name, (module, _) in places.items()}
     saved = {name: state_dict[key] for name, (_, key) in places.items() if key in state_dict}
     try:
@@ -79,13 +84,17 @@ def prepare_to_load(
     except _Damaged as fault:
         where = f" of {prefix[:-1]!r}" if prefix else ""
         raise RuntimeError(f"cannot load the quantization state{where}: {fault}") from None
+    return saved
 
-    for name, value in saved.items():
+
+def prepare_to_load(places: Places, format: AffineFormat, state_dict: dict[str, Any], prefix: str) -> None:
+    """Checks a module's entries, then gives them and its tensors like shapes, so that copying cannot fail."""
+    for name, value in checked_entries(places, format, state_dict, prefix).items():
         module, key = places[name]
-        state_dict[key] = value
-        if value.shape != own[name].shape or own[name].is_inference():
+        state_dict[key], own = value, getattr(module, name)
+        if value.shape != own.shape or own.is_inference():
             with torch.inference_mode(False):
-                replace(module, name, own[name].detach().new_empty(value.shape))
+                replace(module, name, own.detach().new_empty(value.shape))
 
 
 def _converted(name: str, value: Any, own: Tensor) -> Tensor:
@@ -161,4 +170,15 @@ def _check_values(saved: Mapping[str, Tensor], format: AffineFormat) -> None:
         unobserved = (low == torch.inf) & (high == -torch.inf)
         expect("min_val", unobserved | low.isfinite(), "finite")
         expect("max_val", unobserved | high.isfinite(), "finite")
-        expect("min_val", unobserved | (low <= high), "at most max_val")
+        in_order = low - high <= 2 * (_last_bit(low) + _last_bit(high))
+        expect("min_val", unobserved | in_order, "at most max_val")
+
+
+def _last_bit(values: Tensor) -> Tensor:
+    """The largest power of two that divides each, which bounds the error of the sum that gave it.
+
+    `old + 1 * (new - old)` can miss `new` by that much. So a constant batch may leave the ends crossed.
+    """
+    fraction, exponent = torch.frexp(values.nan_to_num(0, 0, 0))
+    bits = (fraction * 2**24).int()
+    return torch.ldexp((bits & -bits).double(), exponent - 24).where(bits != 0, torch.inf)

@@ -84,6 +84,10 @@ class State(NamedTuple):
         min_val = torch.full(shape, torch.inf, dtype=torch.float32, device=device)
         return cls.around(min_val, -min_val, eps)
 
+    def unobserving(self) -> State:
+        """With the observer off, unless it is dynamic and so has no flag."""
+        return self if self.enabled is None else self._replace(enabled=torch.zeros_like(self.enabled))
+
 
 def observe(x: Tensor, step: Step, state: State) -> None:
     _observe(

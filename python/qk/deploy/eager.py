@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 import qk
+from qk.deploy.checks import check_saved
 from qk.deploy.compare import Probes
 from qk.deploy.grid import Grid
 from qk.deploy.ops import GivesFloats
@@ -78,6 +79,7 @@ def finalize(progress: Progress) -> nn.Module:
         weight.quantizer = None
 
     _drop_idle_quantizers(placement)
+    placement.model.register_load_state_dict_pre_hook(check_saved)
     return placement.model.eval().requires_grad_(False)
 
 

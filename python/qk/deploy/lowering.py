@@ -28,6 +28,7 @@ from qk.deploy.aten_forms import (
     clamp_of,
     is_written,
 )
+from qk.deploy.checks import expect_statistics
 from qk.deploy.grid import Grid
 from qk.deploy.layers import FloatLayer, IntegerLayer, StoredWeight
 from qk.deploy.ops import Add, Constant, DequantizeActivation, QuantizeActivation, Rescale, Table
@@ -128,6 +129,7 @@ class _Lowering:
         source = node.all_input_nodes[0]
         arguments: Any = fx.node.map_arg(node.args[1:5], self._evaluate)
         weight, bias, quantizer, norm = arguments
+        expect_statistics(f"after {op.name}", norm)  # a call of F.batch_norm has no name
         weight, bias = op.fold(weight, bias, norm)
         grid = weight_grid(f"{op.name}: its weight", quantizer, weight)
         if grid is None:

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from torch import Tensor, nn
 
+from qk.deploy.checks import check_trained
 from qk.deploy.grid import Grid
 from qk.deploy.packed import PackedGrid
 from qk.quantization.spec import FakeQuantizeImplBase, PerChannelGranularity, PerTensorGranularity
@@ -21,6 +22,7 @@ def frozen_copy(model: _Model) -> _Model:
 
 
 def freeze(model: _Model) -> _Model:
+    check_trained(model)
     for module in model.eval().modules():
         if isinstance(module, FakeQuantizeImplBase):
             module.disable_observer()

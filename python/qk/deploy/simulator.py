@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from qk._capture.module import GraphModel, attach
+from qk.deploy.checks import check_saved
 from qk.deploy.program import IntegerProgram, Reference
 
 
@@ -27,6 +28,7 @@ class IntegerModel(GraphModel):
                     f"{list(ours.shape)} in this model. The state must come from finalize(), with the same "
                     "architecture and config."
                 )
+        check_saved(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 

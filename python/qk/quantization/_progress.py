@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qk._training import Rule
+from qk.quantization._checkpoints import Loader
 from qk.quantization._placement import Placement, Site
-from qk.quantization.spec import FakeQuantizeImplBase
+from qk.quantization.spec._coverage import DataRange
 
 FORMAT_VERSION = 1
 
@@ -45,6 +47,8 @@ class Progress:
     The count is kept here as well as in its buffer, so that a step never reads from the device.
     """
 
+    BUFFERS = _FORMAT, _STEP, _CONTEXT
+
     def __init__(self, placement: Placement) -> None:
         self.placement, self.count, self.context = placement, 0, Context.NONE
         schedules = [site.schedule for site in placement.sites] + [
@@ -55,27 +59,38 @@ class Progress:
         device = next((tensor.device for tensor in chain(model.parameters(), model.buffers())), None)
         for name, value in {_FORMAT: FORMAT_VERSION, _STEP: 0, _CONTEXT: 0}.items():
             model.register_buffer(name, torch.tensor(value, device=device))
-        self._hooks = [
-            model.register_load_state_dict_pre_hook(self._check_checkpoint),
-            model.register_load_state_dict_post_hook(self._resume),
-        ]
+        self._loader = Loader(self)
         setattr(model, _ATTRIBUTE, self)
         self.enter(Context.NONE)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"context": Context.NONE}  # no `with` will ever end for the copy
+        """No `with` will ever end for the copy."""
+        return vars(self) | {"context": Context.NONE, "_trains": False}
 
     def detach(self) -> None:
         """For a copy of a prepared model that will not be trained."""
-        for hook in self._hooks:
-            hook.remove()
-        for name in (_ATTRIBUTE, _FORMAT, _STEP, _CONTEXT):
+        self._loader.remove()
+        for name in (_ATTRIBUTE, *self.BUFFERS):
             delattr(self.placement.model, name)
+
+    @property
+    def is_validating(self) -> bool:
+        """Trainers validate by putting the model in eval mode, without leaving `training_mode()`."""
+        return self._trains and not self.placement.model.training
 
     def enter(self, context: Context) -> None:
         self.context = context
+        self._trains = context is Context.TRAINING  # compiled code then need not tell the other two apart
         self._buffer(_CONTEXT).fill_(context.value)
         self._switch(self.placement.sites)
+        for quantizer in (site.quantizer for site in self.placement.sites):
+            quantizer._progress, stages = self, quantizer._stages
+            # Any other stage may clip on purpose.
+            follows_extremes = stages.range_finder is None and type(stages.rule) is Rule
+            if context and follows_extremes and not (quantizer.is_weight or quantizer.is_dynamic):
+                quantizer._data_range = DataRange(averages=context is Context.CALIBRATION)
+            elif quantizer._data_range:
+                quantizer._data_range.is_open = False
 
     def advance(self) -> None:
         before = {site: flags_of(site, self.context, self.count) for site in self.placement.sites}
@@ -87,15 +102,18 @@ class Progress:
         for site in sites:
             observes, rounds = flags_of(site, self.context, self.count)
             site.quantizer.enable_observer(observes)
+            site.quantizer._always_observes = self.context is Context.CALIBRATION
             site.quantizer.enable_fake_quant(rounds)
+        self._freeze_norms()
+
+    def _freeze_norms(self) -> None:
         for layer, schedule in self.placement.folded:
             layer.frozen = _reached(self.count, schedule.freeze_batch_norm if schedule else None)
 
     def _buffer(self, name: str) -> Tensor:
         return self.placement.model.get_buffer(name)
 
-    def _check_checkpoint(self, model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-        """Runs before anything is copied, so that a refused checkpoint changes nothing."""
+    def check_saved(self, state: dict[str, Any], prefix: str) -> None:
         saved = {name: _as_count(prefix + name, state) for name in (_FORMAT, _STEP, _CONTEXT)}
         if saved[_FORMAT] not in (None, FORMAT_VERSION):
             raise RuntimeError(
@@ -105,19 +123,24 @@ class Progress:
             raise RuntimeError(
                 f"the checkpoint's {prefix}{_CONTEXT} is {saved[_CONTEXT]}, which is no context"
             )
-        for name, module in model.named_modules():
-            if isinstance(module, FakeQuantizeImplBase):
-                module._check_saved_spec(state, f"{prefix}{name}.")
 
-    def _resume(self, *_: Any) -> None:
+    def recount(self) -> None:
         self.count = int(self._buffer(_STEP))
-        # With no schedule, flags that were saved in the same context may have been set by hand.
+        self._freeze_norms()
+
+    def resume(self) -> None:
+        """After a load. With no schedule, flags that were saved in this context may have been set by hand."""
+        self.recount()
         if self.has_schedule or int(self._buffer(_CONTEXT)) != self.context:
             self.enter(self.context)
+        elif self.context is Context.NONE:
+            for site in self.placement.sites:
+                site.quantizer._always_observes = bool(site.quantizer.observer_enabled)
 
 
-def has_progress(model: nn.Module) -> bool:
-    return any(_ATTRIBUTE in vars(module) for module in model.modules())
+def progress_of(model: nn.Module) -> Progress | None:
+    """That of a prepared model, or of one inside this."""
+    return next((vars(each)[_ATTRIBUTE] for each in model.modules() if _ATTRIBUTE in vars(each)), None)
 
 
 def _reached(count: int, start: int | None) -> bool:

@@ -13,15 +13,17 @@ import torch
 from torch import Tensor, nn
 
 from qk._paths import is_within
+from qk._text import first_few
 from qk._training import sync_ranges
 from qk.quantization._eager.placement import EagerPlacement
 from qk.quantization._graph.placement import place
 from qk.quantization._placement import Placement, Site
-from qk.quantization._progress import Context, Progress, has_progress
-from qk.quantization._running import copy_of, in_mode
+from qk.quantization._progress import Context, Progress, progress_of
+from qk.quantization._running import all_or_nothing, copy_of, in_mode
 from qk.quantization._summary import summarize
 from qk.quantization.config import ExecutionMode, QuantizerConfig
 from qk.quantization.spec import FakeQuantizeImplBase
+from qk.quantization.spec._coverage import lag_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -65,20 +67,22 @@ class Quantizer:
             example_inputs: The forward's positional arguments. They are the ranges' first batch.
             dynamic_shapes: For graph mode, as `torch.export.export` takes them.
         """
-        if self._progress is not None or has_progress(self._model):
+        if self._progress is not None or progress_of(self._model):
             raise RuntimeError("the model is already prepared; make a new Quantizer for a float model")
         inputs = (example_inputs,) if isinstance(example_inputs, Tensor) else example_inputs
         if not isinstance(inputs, tuple):
             raise TypeError(
                 f"example_inputs must be a tuple of the forward's arguments, not {type(inputs).__name__}"
             )
-        with torch.inference_mode(False):  # or the new state could never be updated
+        # Tensors made in inference mode could never be updated.
+        with all_or_nothing(self._model), torch.inference_mode(False):
             self._example, self._dynamic_shapes = copy_of(inputs), dynamic_shapes
             placement = self._place()
             for warning in placement.diagnostics():
                 warnings.warn(warning, stacklevel=2)
             placement.install()
-            self._progress = Progress(placement)
+            progress = Progress(placement)
+        self._progress = progress
         return placement.model
 
     def _place(self) -> Placement:
@@ -91,17 +95,27 @@ class Quantizer:
     def training_mode(self, model: nn.Module | None = None) -> AbstractContextManager[None]:
         """Train mode, with each quantizer following its schedule, or fully on if it has none.
 
+        While the prepared model is in eval mode, as it is for validation, no range moves.
+
         Args:
             model: The prepared model, or a wrapper of it such as DDP.
         """
         return self._context("training_mode", Context.TRAINING, model)
 
-    def calibration_mode(self, model: nn.Module | None = None) -> AbstractContextManager[None]:
-        """Eval mode, with every observer on and only the weights rounded. `model` is as for training."""
-        return self._context("calibration_mode", Context.CALIBRATION, model)
+    def calibration_mode(
+        self, model: nn.Module | None = None, *, reset: bool = False
+    ) -> AbstractContextManager[None]:
+        """Eval mode, with every observer on and only the weights rounded. `model` is as for training.
+
+        Args:
+            reset: First forget the ranges so far, and with them the example.
+        """
+        return self._context("calibration_mode", Context.CALIBRATION, model, reset)
 
     @contextmanager
-    def _context(self, method: str, context: Context, model: nn.Module | None) -> Iterator[None]:
+    def _context(
+        self, method: str, context: Context, model: nn.Module | None, reset: bool = False
+    ) -> Iterator[None]:
         progress = self._prepared(method)
         if progress.context is not Context.NONE:
             raise RuntimeError(f"{method}() cannot be nested in {progress.context.name.lower()}_mode()")
@@ -110,11 +124,15 @@ class Quantizer:
             raise ValueError(f"{method}() takes the model that prepare() returned, or a wrapper of it")
         with in_mode(model, training=context is Context.TRAINING):
             try:
+                for site in progress.placement.sites if reset else ():
+                    site.quantizer._forget()
                 progress.enter(context)
                 yield
                 self._merge_ranges(progress)  # not after an exception, which the other ranks may not have had
             finally:
                 progress.enter(Context.NONE)
+        if context is Context.CALIBRATION:
+            _warn_of_lag(progress.placement.sites)
 
     def step(self) -> None:
         """Adds 1 to the count and applies the schedules. Call it after each batch, or after each epoch."""
@@ -190,11 +208,21 @@ class Quantizer:
         progress = self._prepared("summary")
         return summarize(progress.placement, progress.count)
 
-    def finalize(self, target: str | Runtime = "xnnpack") -> nn.Module:
-        """A new module that stores integers. In graph mode it computes as `target`, from `qk.TARGETS`."""
+    def finalize(self, target: Any = "xnnpack", model: Any = None) -> nn.Module:
+        """A new module that stores integers. The two arguments may come in either order.
+
+        Args:
+            target: In graph mode, what it computes as: a name from `qk.TARGETS`, or a `Runtime`.
+            model: The prepared model by default. It may be a copy of that, such as a moving average.
+        """
         from qk.deploy.methods import finalize
 
-        return finalize(self._prepared("finalize"), target)
+        if isinstance(target, nn.Module):
+            target, model = model or "xnnpack", target
+        progress: Any = self._prepared("finalize")
+        if model is not None and not (isinstance(model, nn.Module) and (progress := progress_of(model))):
+            raise ValueError("finalize() takes the model that prepare() returned, a copy of it, or a wrapper")
+        return finalize(progress, target)
 
     def compare(self, inputs: Any, target: str | Runtime = "xnnpack") -> Comparison:
         """How far `finalize(target)` is from the fake-quant model, layer by layer.
@@ -216,3 +244,13 @@ class Quantizer:
         if self._progress is None:
             raise RuntimeError(f"call prepare() before {method}")
         return self._progress
+
+
+def _warn_of_lag(sites: list[Site]) -> None:
+    if lags := [lag for site in sites if (lag := lag_of(site.quantizer))]:
+        warnings.warn(
+            f"calibration left ranges far from their data: {first_few(lags)}. A moving average starts at the "
+            "example, and moves 1% a batch. Use calibration_mode(reset=True), which forgets the example, or "
+            'a spec with range_calculator_cls="percentile"',
+            stacklevel=4,
+        )

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from qk._torch import pytree
 
+_REPLACED = ("forward", "load_state_dict", "training")
+
 
 @contextmanager
 def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
@@ -24,6 +26,29 @@ def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
             model.train(before[model])  # an override may have more to undo, such as a merged adapter
         for module, was_training in before.items():
             module.training = was_training
+
+
+@contextmanager
+def all_or_nothing(model: nn.Module) -> Iterator[None]:
+    """If the block fails, even by Ctrl-C, this takes out whatever qk has put into the model."""
+    hooks = [model._load_state_dict_pre_hooks, model._load_state_dict_post_hooks]
+    tables: list[Any] = [table for m in model.modules() for table in (vars(m), m._modules, m._buffers)]
+    saved = [(table, dict(table)) for table in (*hooks, *tables)]
+    try:
+        yield
+    except BaseException:
+        for table, before in saved:
+            for key in filter(_may_be_ours, {*table, *before}):
+                if key in before:
+                    table[key] = before[key]
+                else:
+                    del table[key]
+        raise
+
+
+def _may_be_ours(key: str | int) -> bool:
+    """A hook's key is a number. Other changes are the model's own, as when a lazy layer is initialized."""
+    return isinstance(key, int) or key.startswith(("_qk", "qk_")) or key in _REPLACED
 
 
 def copy_of(inputs: tuple[Any, ...]) -> tuple[Any, ...]:

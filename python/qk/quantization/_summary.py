@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import torch
-
 from qk._text import format_table
 from qk.quantization._placement import Placement, Site
-from qk.quantization.spec import FakeQuantizeImplBase
+from qk.quantization.spec._coverage import as_text, exceeds
 
 
 class Summary(str):
@@ -24,6 +22,8 @@ def summarize(placement: Placement, count: int) -> Summary:
     if placement.sites:
         heading = ["quantizer", "spec", "range", "observer", "fake-quant"]
         parts.append(format_table([heading, *map(_row, placement.sites)]))
+    if exceeded := [row for site in placement.sites if (row := _exceeded(site))]:
+        parts.append(format_table([["range exceeded", "range", "its data"], *exceeded]))
     if placement.left_float:
         rows = [[name or "(the model)", reason] for name, reason in placement.left_float.items()]
         parts.append(format_table([["left float", "reason"], *rows]))
@@ -33,17 +33,15 @@ def summarize(placement: Placement, count: int) -> Summary:
 def _row(site: Site) -> list[str]:
     quantizer = site.quantizer
     flags = ("on" if flag else "off" for flag in (quantizer.observer_enabled, quantizer.fake_quant_enabled))
-    return [site.name, str(quantizer.spec), _range(quantizer), *flags]
+    if (unclipped := quantizer._unclipped()) is None:
+        range_ = "dynamic" if quantizer.is_dynamic else "not observed"
+    else:
+        range_ = as_text(unclipped) + " fixed" * quantizer.is_fixed
+    return [site.name, str(quantizer.spec), range_, *flags]
 
 
-def _range(quantizer: FakeQuantizeImplBase) -> str:
-    """The values that it passes without clipping, over all of its groups."""
-    if quantizer.is_dynamic:
-        return "dynamic"
-    if not quantizer.is_fixed and not (quantizer.min_val <= quantizer.max_val).any():
-        return "not observed"
-    ends = [
-        (end - quantizer.zero_point) * quantizer.scale for end in (quantizer.quant_min, quantizer.quant_max)
-    ]
-    low, high = torch.stack([ends[0].min(), ends[1].max()]).tolist()
-    return f"[{low:.4g}, {high:.4g}]{' fixed' if quantizer.is_fixed else ''}"
+def _exceeded(site: Site) -> list[str] | None:
+    data = site.quantizer._data_range and site.quantizer._data_range.interval()
+    if data and (unclipped := site.quantizer._unclipped()) and exceeds(data, unclipped):
+        return [site.name, as_text(unclipped), as_text(data)]
+    return None

@@ -72,7 +72,7 @@ def decode():
 
 
 def block_fake_quant(dtype, name):
-    """A tensor scale takes one more read. The kernel's geometry does not depend on the size, so 2M will do."""
+    """A tensor scale takes one more read. The geometry does not depend on the size, so 2M will do."""
     x, format = torch.randn(512, 4096).to(dtype), qk.FORMATS[name]
     masked = format.gradient == "masked"
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tempfile
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from qk._capture.examples import Example, examples_to_try
+from qk._files import replacing
 from qk._text import first_few
 from qk._torch import pytree
 from qk.deploy.eager import DequantizeWeight
@@ -81,11 +81,8 @@ def write(
     if dynamic_shapes is None:
         _name_batch(program)
     onnx_passes.adapt(program.model)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        program.save(Path(folder, path.name))
-        # Past 2 GB, the weights come in a second file. The model goes last, so that it never lacks them.
-        for file in sorted(Path(folder).iterdir(), key=lambda file: file.name == path.name):
-            file.replace(path.parent / file.name)
+    with replacing(path) as new:
+        program.save(new)  # past 2 GB, the weights come in a second file
 
 
 def _trace(model: nn.Module, example: tuple[Any, ...], dynamic_shapes: Any) -> Any:

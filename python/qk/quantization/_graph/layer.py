@@ -37,7 +37,8 @@ class Layer(nn.Module):
             weight = quantizer(weight)
         elif norm.training and not self.frozen:
             with torch.no_grad():  # the statistics move before any recomputation
-                gain = quantizer._as_in_first_pass(gain_of(norm))
+                # One bad batch leaves them NaN for good, and float training would go on regardless.
+                gain = quantizer._as_in_first_pass(gain_of(norm).nan_to_num_(1, 1, 1))
             weight = quantizer._run_folded(weight, self._along_outputs(gain, weight), unfold=True)
             return norm(self.compute(x, weight, bias))
         else:

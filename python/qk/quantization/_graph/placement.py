@@ -15,6 +15,7 @@ from qk._capture.tree import is_torch_leaf
 from qk._paths import Names, joined
 from qk._training import save_codes
 from qk.quantization._graph.annotation import Request, annotation
+from qk.quantization._graph.hooks import explain_hooks
 from qk.quantization._graph.layer import Layer
 from qk.quantization._graph.matching import annotate
 from qk.quantization._graph.report import explain_float
@@ -47,6 +48,7 @@ def place(
         placement.warnings.append(
             f"{', '.join(idle)} run only in eval mode: set their ranges in calibration_mode()"
         )
+    placement.warnings += explain_hooks(model, placement)
     run_example(prepared, example)
     return placement
 

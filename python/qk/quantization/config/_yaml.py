@@ -11,12 +11,13 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO, Any, TypeVar
 
 import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
+
+from qk._files import replacing
 
 _T = TypeVar("_T")
 _Path = str | os.PathLike[str]
@@ -72,7 +73,8 @@ def read(source: _Path | IO[str] | IO[bytes], build: Callable[[Any], _T]) -> _T:
 def write(data: Any, target: _Path | IO[str] | None) -> str:
     text = yaml.safe_dump(data, sort_keys=False)
     if isinstance(target, str | os.PathLike):
-        Path(target).write_text(text, encoding="utf-8")
+        with replacing(target) as path:
+            path.write_text(text, encoding="utf-8")
     elif target is not None:
         target.write(text)
     return text

@@ -20,6 +20,7 @@ from qk._training.formats import round_and_note, rounded
 from qk._training.module import is_plain_call
 from qk._training.state import expect_floats
 from qk._training.tracing import exporting
+from qk.quantization.spec._coverage import Interval, span
 from qk.quantization.spec.fake_quantize import FakeQuantizeImplBase
 
 
@@ -56,6 +57,9 @@ class FormatQuantizer(FakeQuantizeImplBase):
     def qparams_for(self, x: Tensor) -> tuple[Tensor, Tensor]:
         _, scale, offset = block_quant(x, self.format_for(x), **self._range_for(x))
         return scale.float(), torch.zeros_like(scale.float()) if offset is None else offset
+
+    def _unclipped(self) -> Interval | None:
+        return None if self.is_dynamic else span(self.min_val, self.max_val)
 
     def _range_for(self, x: Tensor) -> dict[str, Any]:
         """The ops' arguments for the range that x would get with the observer off."""

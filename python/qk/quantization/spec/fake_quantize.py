@@ -5,17 +5,20 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from qk._ops.functions import fake_quant
-from qk._training import FakeQuantModule, FixedRule, State, Step, unobserved_range
+from qk._training import FakeQuantModule, FixedRule, State, Step, hosts, unobserved_range
+from qk._training.state import checked_entries
 from qk.quantization.spec import _signature
+from qk.quantization.spec._coverage import DataRange, Interval, span
 from qk.quantization.spec._registry import Registry
 from qk.quantization.spec._stages import reads_whole_tensor, stages_for
 from qk.quantization.spec.granularity import Layout, QuantizationGranularity
 from qk.quantization.spec.qparams_calculator import QParamsCalculatorBase, StatelessQParamsCalculatorBase
 
 if TYPE_CHECKING:
+    from qk.quantization._progress import Progress
     from qk.quantization.spec.spec import QuantizationSpec
 
 
@@ -38,6 +41,11 @@ class FakeQuantizeImplBase(Registry, FakeQuantModule):
     max_val: Tensor
     qparams_calculator: QParamsCalculatorBase
     relu = False
+
+    _always_observes = True  # its observer was switched on by hand or for calibration, and not for training
+    # The Quantizer sets these two. No Quantizer drives a copy, so a copy has neither.
+    _progress: Progress | None = None
+    _data_range: DataRange | None = None
 
     def __init__(
         self,
@@ -88,7 +96,20 @@ class FakeQuantizeImplBase(Registry, FakeQuantModule):
         keeps_latest = not (self.is_weight or self.is_dynamic) and self._step.update == "latest"
         if keeps_latest and isinstance(x, Tensor) and x.numel() == 0:
             observe = False  # the kernel would take an empty tensor's range to be [0, 0]
-        return self._run(x, relu or self.relu, observe, clamp)
+        y = self._run(x, relu := relu or self.relu, observe, clamp)
+        if not torch.compiler.is_compiling() and self._data_range and observe and not self._is_validating():
+            self._data_range.note(x, self._step_for(x), relu, clamp)
+        return y
+
+    def enable_observer(self, enabled: bool = True) -> None:
+        super().enable_observer(enabled)
+        self._always_observes = bool(enabled)
+
+    def calculate_qparams(self) -> tuple[Tensor, Tensor]:
+        """The scale and zero point that it rounds with."""
+        if self.is_dynamic or self.spec._block_format():
+            raise RuntimeError(f"{self._label()} has no one scale and zero point; call qparams_for(x)")
+        return self.scale, self.zero_point
 
     def fake_quantize(self, tensor: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
         """Rounds to the grid, with a straight-through gradient. The qparams broadcast against the tensor."""
@@ -135,6 +156,28 @@ class FakeQuantizeImplBase(Registry, FakeQuantModule):
     def _label(self) -> str:
         return f"the quantizer {self.name!r}"
 
+    def _is_validating(self) -> bool:
+        """A part of the model that is held in eval mode, such as a frozen backbone, is still in training."""
+        return not self.training and (self._progress is None or self._progress.is_validating)
+
+    def _observes_in_eval(self) -> bool:
+        return not self._is_validating() or self._always_observes
+
+    def _forget(self) -> None:
+        """The next batch will be the first. Until then the scale and zero point stay."""
+        if self._stages.rule.keeps_range:
+            self.min_val.fill_(torch.inf)
+            self.max_val.fill_(-torch.inf)
+
+    def _unclipped(self) -> Interval | None:
+        """The values that it passes without clipping, over all of its groups. None until it has a range."""
+        if self.is_dynamic or span(self.min_val, self.max_val) is None:
+            return None
+        return span(*((end - self.zero_point) * self.scale for end in (self.quant_min, self.quant_max)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_progress": None, "_data_range": None}
+
     def _is_bare(self) -> bool:
         return type(self) is FakeQuantizeImplBase and not self.relu and super()._is_bare()
 
@@ -174,4 +217,13 @@ class FakeQuantizeImplBase(Registry, FakeQuantModule):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
+def check_saved_quantizers(model: nn.Module, state_dict: dict[str, Any], prefix: str) -> None:
+    """Raises now what loading any of the model's quantizers would."""
+    for name, module in model.named_modules(prefix=prefix[:-1]):
+        if isinstance(module, FakeQuantizeImplBase):
+            module._check_saved_spec(state_dict, f"{name}.")
+            checked_entries(module._places(f"{name}."), module._step.format, state_dict, f"{name}.")
+
+
 FakeQuantizeImplBase.register("default")(FakeQuantizeImplBase)
+hosts.register("fake_quantize", "FakeQuantizeBase", FakeQuantizeImplBase)
