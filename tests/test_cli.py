@@ -85,6 +85,6 @@ def test_the_demo_learns_and_its_integer_model_agrees(capsys):
 
 
 def test_the_demo_names_what_it_needs(capsys, monkeypatch):
-    monkeypatch.setitem(sys.modules, "tqdm", None)
+    monkeypatch.setitem(sys.modules, "sklearn", None)
     assert main(["demo"]) == 1
-    assert capsys.readouterr() == ("", "The demo needs more packages: pip install tqdm\n")
+    assert capsys.readouterr() == ("", "The demo needs another package: pip install scikit-learn\n")

@@ -8,8 +8,8 @@ import time
 
 import pytest
 
-OPTIONAL = "coreai_opt matplotlib onnx onnxruntime onnxscript pydantic safetensors sklearn torchao tqdm"
-OPTIONAL += " transformers yaml"
+OPTIONAL = "accelerate coreai_opt lightning matplotlib onnx onnxruntime onnxscript pydantic regex safetensors"
+OPTIONAL += " sklearn torchao tqdm transformers yaml"
 MISSING = re.compile(rf"ModuleNotFoundError: No module named '({OPTIONAL.replace(' ', '|')})'")
 IS_WORKER = "PYTEST_XDIST_WORKER" in os.environ
 

@@ -48,7 +48,7 @@ def test_an_axis_that_suits_it_does_not(granularity):
 
 
 def test_graph_mode_warns_of_a_weight_that_only_a_matrix_product_reads():
-    with pytest.warns(UserWarning, match=r"stay float.*: proj\.weight\. .*eager"):
+    with pytest.warns(UserWarning, match=r"stay float.*: proj\.weight\. .*extra_ops"):
         prepare(with_conv1d(), "graph")
     prepare(with_conv1d(), "graph", module_name_configs={"proj": None})
 

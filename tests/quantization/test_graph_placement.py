@@ -337,12 +337,12 @@ def test_the_summary_says_what_stayed_float():
     model = Function(forward, embedding=nn.Embedding(9, 4), norm=nn.LayerNorm(4), **linears("fc"))
     quantizer, _ = prepare(model, torch.randint(8, (2, 3)))
     assert left_float(quantizer) == {
-        "embedding": "no pattern has embedding in it",
-        "norm": "no pattern has layer_norm in it",
-        "matmul": "no pattern has matmul in it",
-        "sub": "no pattern has sub in it",
+        "embedding": "no pattern has embedding in it, nor does extra_ops",
+        "norm": "no pattern has layer_norm in it, nor does extra_ops",
+        "matmul": "no pattern has matmul in it, nor does extra_ops",
+        "sub": "no pattern has sub in it, nor does extra_ops",
     }
-    assert "no pattern has layer_norm in it" in quantizer.summary()
+    assert "no pattern has layer_norm in it, nor does extra_ops" in quantizer.summary()
 
 
 def write_through_a_view(self, x):

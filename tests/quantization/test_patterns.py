@@ -8,11 +8,14 @@ from graph_support import activations, assert_same_as_float, left_float, prepare
 from quantizer_support import Function
 from torch import nn
 
+from qk.quantization import patterns
 from qk.quantization.patterns import (
+    Q_ANNOTATION_KEY,
     AnnotationPatternRegistry,
     BaseAnnotationPattern,
     NAryActPattern,
     OpsListPattern,
+    QuantizationAnnotation,
     annotate_inputs,
     annotate_output,
     get_all_patterns_from_base_ops,
@@ -33,10 +36,8 @@ def x():
 
 def chain(*ops, key="chain", **methods):
     namespace = {"generate_patterns": lambda cls: [OpsListPattern(ops)], **methods}
-    patterns = type(
-        "Chain", (BaseAnnotationPattern,), {name: classmethod(f) for name, f in namespace.items()}
-    )
-    return AnnotationPatternRegistry.register(key)(patterns)
+    chained = type("Chain", (BaseAnnotationPattern,), {name: classmethod(f) for name, f in namespace.items()})
+    return AnnotationPatternRegistry.register(key)(chained)
 
 
 def test_an_op_with_an_optional_activation(x):
@@ -177,3 +178,49 @@ def test_a_bad_pattern_class_is_refused(x):
     chain("add", match_single_pattern=lambda cls, model, pattern: list(model.graph.nodes))
     with pytest.raises(ValueError, match="'chain': a match must be a list of graph nodes"):
         prepare(nn.Linear(4, 4), x)
+
+
+def annotate_in_meta(match, config, shared):
+    first, *_, last = nodes = list(map(patterns.get_call_function_node_from_partition, match))
+    if not is_any_annotated(nodes):
+        inputs = patterns.get_input_qspec_map(first.all_input_nodes, config)
+        output = patterns.get_output_qspec(last, config, shared)
+        first.meta[Q_ANNOTATION_KEY] = QuantizationAnnotation(input_qspec_map=inputs, _annotated=True)
+        mark_nodes_as_annotated(nodes[1:-1])
+        last.meta[Q_ANNOTATION_KEY] = QuantizationAnnotation(output_qspec=output, _annotated=True)
+
+
+def chain_by_partitions(*ops, annotator=annotate_in_meta):
+    chain(
+        *(name for op in ops for name in patterns.get_function_or_string_set(op)),
+        match_single_pattern=lambda cls, *given: patterns.match_pattern_with_sequential_partitions(*given),
+        get_annotator_func=lambda cls: annotator,
+    )
+
+
+def test_an_annotator_in_the_style_of_coreai_opt(x):
+    chain_by_partitions({torch.add, operator.add}, {torch.mul, operator.mul}, {torch.sub, operator.sub})
+    model = Function(lambda self, a, b: (a + b) * 2 - 1)
+    quantizer, prepared = prepare(model, x, x + 1)
+    assert activations(quantizer) == ["add.input_0", "add.input_1", "add.output"]
+    assert quantizer.quantizers()["add.output"].max_val == model(x, x + 1).max()
+    assert_same_as_float(quantizer, prepared, model, x, x)
+
+
+def test_it_may_start_at_a_layer(x):
+    chain_by_partitions({"linear"}, {"mul"}, {"sub"})
+    quantizer, _ = prepare(Function(lambda self, x: self.fc(x) * 2 - 1, fc=nn.Linear(4, 4)), x)
+    assert set(quantizer.quantizers()) == {"fc.input_0", "fc.weight", "fc.output"}
+
+
+@pytest.mark.parametrize(
+    ("node_of", "spec", "message"),
+    [(lambda n: n, "int8", "holds qk's QuantizationSpec"), (lambda n: n.args[0], None, "not in its match")],
+)
+def test_a_wrong_annotation_is_refused(x, node_of, spec, message):
+    def annotate(match, *_):
+        node_of(match[0]).meta[Q_ANNOTATION_KEY] = QuantizationAnnotation(output_qspec=spec)
+
+    chain_by_partitions({"sub"}, annotator=annotate)
+    with pytest.raises(ValueError, match=message):
+        prepare(Function(lambda self, x: x - 1), x)

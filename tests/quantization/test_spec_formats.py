@@ -313,7 +313,7 @@ def test_plug_ins_are_refused():
             return super().compute_qparams(tensor, min_val / 2, max_val / 2)
 
     spec = QuantizationSpec("float8_e5m2", qparam_calculator_cls=Halved)
-    with pytest.raises(ValueError, match="takes no plug-ins"):
+    with pytest.raises(ValueError, match="takes no plug-in"):
         prepare(mlp(), "eager", config_for(spec), batch())
 
 

@@ -170,7 +170,8 @@ def test_so_does_one_with_a_missing_key(mode):
 def test_a_finalized_model_refuses_a_bad_scale(mode, bad):
     model = prepare(mlp(), mode)[0].finalize()
     good = snapshot(model)
-    assert len(scales := [key for key in good if key.endswith(".scale")]) > 3
+    scales = [key for key in good if key.endswith(".scale")]
+    assert len(scales) > 3
     for key in scales:
         with pytest.raises(RuntimeError, match=r"scale holds .*, but must be finite and positive") as error:
             model.load_state_dict(good | {key: torch.full_like(good[key], bad)})

@@ -1,9 +1,9 @@
 """From an exported program to one flat graph over the model's own attributes, tied to no device.
 
 Each node's meta has "scopes" (the modules that it runs in, the outermost first), "module" (the innermost),
-"source" (where in the code), "contexts" (the no_grad and autocast blocks around it), "constant" (it does not
-depend on the inputs) and, for a tensor, "shape" and "dtype". "norm" names the module behind a batch norm,
-and "mutated" says that an op writes to the node's memory.
+"calls" (each scope with a key for this call of it), "source" (where in the code), "contexts" (the no_grad and
+autocast blocks around it), "constant" (it does not depend on the inputs) and, for a tensor, "shape" and
+"dtype". "norm" names the module behind a batch norm, and "mutated" says that an op writes to its memory.
 """
 
 from __future__ import annotations
@@ -139,11 +139,12 @@ class _Builder:
 
     def describe(self, node: fx.Node, original: fx.Node | None) -> fx.Node:
         meta = {} if original is None else original.meta
-        paths = [
-            path for path, _ in meta.get("nn_module_stack", {}).values() if path and path in self._modules
-        ]
+        stack = meta.get("nn_module_stack", {})
+        calls = [(path, call) for call, (path, _) in stack.items() if path and path in self._modules]
+        paths = [path for path, _ in calls]
         node.meta.update(
             scopes=("", *paths),
+            calls=(("", ""), *calls),
             module=paths[-1] if paths else "",
             source=meta.get("stack_trace"),
             contexts=(),

@@ -18,7 +18,6 @@ from qk._text import format_table
 if TYPE_CHECKING:
     from qk.quantization import Quantizer
 
-_PACKAGES = {"sklearn": "scikit-learn", "tqdm": "tqdm"}
 _TEST_IMAGES = 450
 _EPOCHS = 12
 _PHASES = {0: "observing", 3: "fake-quant", 9: "ranges frozen"}  # by their first epoch
@@ -114,8 +113,8 @@ def _report_speed() -> None:
 
 
 def run() -> int:
-    if missing := [package for module, package in _PACKAGES.items() if find_spec(module) is None]:
-        print(f"The demo needs more packages: pip install {' '.join(missing)}", file=sys.stderr)
+    if find_spec("sklearn") is None:
+        print("The demo needs another package: pip install scikit-learn", file=sys.stderr)
         return 1
     torch.manual_seed(0)
     threads = torch.get_num_threads()

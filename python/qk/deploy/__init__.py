@@ -13,6 +13,7 @@ from qk.deploy.pooling import AveragePool, Mean, Selection
 from qk.deploy.program import Instruction, IntegerProgram, Reference
 from qk.deploy.report import Comparison
 from qk.deploy.runtimes import RUNTIMES, Runtime
+from qk.deploy.sensitivity import Sensitivity
 from qk.deploy.simulator import simulate
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "Rescale",
     "Runtime",
     "Selection",
+    "Sensitivity",
     "StoredWeight",
     "Table",
     "lower",

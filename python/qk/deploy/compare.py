@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qk._torch import pytree
+from qk.deploy.evaluation import batches_of, count_changed, decibels, predictions_in, progress_bar
 from qk.deploy.grid import Grid
 from qk.deploy.layers import IntegerLayer
 from qk.deploy.program import Probe
@@ -24,6 +23,7 @@ from qk.quantization.spec._formats import FormatQuantizer
 
 Probes = dict[str, tuple[str, Probe]]  # by the name of a row: a module of the finalized model, and its probe
 
+_PASSES = 4
 _FLOAT_TOLERANCE = 1e-4  # of a tensor's largest value: what reordering a float sum cannot explain
 
 
@@ -67,10 +67,6 @@ class _Tally:
 
     def row(self, name: str, description: str) -> LayerComparison:
         total, own = self.total, self.own
-        if self.signal and self.noise:
-            snr: float | None = 10 * (math.log10(self.signal) - math.log10(self.noise))
-        else:
-            snr = math.inf if self.signal else None
         return LayerComparison(
             name,
             description,
@@ -78,7 +74,7 @@ class _Tally:
             total.max_steps,
             own.differing / max(own.count, 1),
             own.max_steps,
-            snr,
+            decibels(self.signal, self.noise) if self.signal else None,
             self.clipped / self.quantized if self.quantized else None,
         )
 
@@ -101,8 +97,8 @@ class _Comparer:
         self._run(batch, self._measure_own, reference=False)
 
         self.predictions += from_integers.numel()
-        self.changed += _count_changed(from_integers, from_fake_quant)
-        self.changed_from_float += _count_changed(from_integers, from_float)
+        self.changed += count_changed(from_integers, from_fake_quant)
+        self.changed_from_float += count_changed(from_integers, from_float)
 
     def _run_reference(self, batch: tuple[Any, ...], watch: Callable[..., Any], fake_quant: bool) -> Tensor:
         for module in self.reference.modules():
@@ -128,7 +124,7 @@ class _Comparer:
             for row, (path, probe) in self.probes.items():
                 module = model.get_submodule(probe.path if reference else path)
                 hooks.enter_context(module.register_forward_hook(hook(row, probe), with_kwargs=True))
-            return _predictions(model(*copy_of(batch)))
+            return predictions_in(model(*copy_of(batch)))
 
     def _keep_unquantized(self, row: str, call: int, module: nn.Module, _: Any, output: Tensor) -> None:
         self.unquantized[row, call] = output.clone()
@@ -183,35 +179,6 @@ def _as_floats(module: nn.Module, output: Tensor) -> Tensor:
     return output if grid is None else grid.dequantize(output)
 
 
-def _predictions(output: Any) -> Tensor:
-    """The best class in the first float tensor: along its last dimension, or an image's channels."""
-    for scores in pytree.tree_leaves(output):
-        if isinstance(scores, Tensor) and scores.is_floating_point() and scores.dim() >= 2:
-            classes = 1 if scores.dim() >= 4 else -1
-            return scores.argmax(classes) if scores.shape[classes] > 1 else torch.empty(0)
-    return torch.empty(0)
-
-
-def _count_changed(predictions: Tensor, others: Tensor) -> int:
-    return int((predictions != others).sum()) if predictions.shape == others.shape else predictions.numel()
-
-
-def _batches(inputs: Any) -> Iterator[tuple[Any, ...]]:
-    if isinstance(inputs, Tensor | tuple):
-        inputs = [inputs]
-    elif not isinstance(inputs, Iterable) or isinstance(inputs, str | dict):
-        raise TypeError(
-            f"inputs is a {type(inputs).__name__}, but must be a tensor, a tuple, or batches of those"
-        )
-    for batch in inputs:
-        if not isinstance(batch, Tensor | tuple):
-            raise TypeError(
-                f"a batch of inputs is a {type(batch).__name__}, but must be a tensor or a tuple of the "
-                "model's arguments. From a loader with labels, pass (x for x, _ in loader)."
-            )
-        yield batch if isinstance(batch, tuple) else (batch,)
-
-
 def compare_models(
     reference: nn.Module,
     result: nn.Module,
@@ -222,9 +189,10 @@ def compare_models(
 ) -> Comparison:
     """`reference` is a frozen copy of the prepared model."""
     comparer = _Comparer(reference, result, probes)
-    with torch.no_grad():
-        for batch in _batches(inputs):
+    with torch.no_grad(), progress_bar("compare", inputs, _PASSES) as bar:
+        for batch in batches_of(inputs):
             comparer.add(batch)
+            bar.update(_PASSES)
     layers = {
         row: tally.row(row, probes[row][1].description)
         for row, tally in comparer.tallies.items()

@@ -113,6 +113,9 @@ def _drop_idle_quantizers(placement: EagerPlacement) -> None:
         call for module in placement.quantizers.values() for calls in module.calls.values() for call in calls
     ]
     candidates = [weight for call in calls for weights in call.candidates.values() for weight in weights]
+    candidates += [
+        w for module in placement.quantizers.values() for each in module.states.values() for w in each
+    ]
     rounding = {
         weight.quantizer for weight in (*candidates, *(w for call in calls for w, _ in call.weights.values()))
     }

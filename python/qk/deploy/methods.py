@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from qk._capture import TrainableGraph
+from qk._capture.attributes import copy_attributes
 from qk.deploy import eager
 from qk.deploy.compare import compare_models
 from qk.deploy.export import onnx
@@ -21,11 +22,11 @@ from qk.quantization._progress import Progress
 
 def finalize(progress: Progress, target: str | Runtime) -> nn.Module:
     prepared, runtime = progress.placement.model, runtime_for(target)
-    return (
-        simulate(lower(prepared, runtime))
-        if isinstance(prepared, TrainableGraph)
-        else eager.finalize(progress)
-    )
+    if not isinstance(prepared, TrainableGraph):
+        return eager.finalize(progress)
+    result = simulate(lower(prepared, runtime))
+    copy_attributes(prepared, result, progress.placement.preserved)
+    return result.eval().requires_grad_(False)
 
 
 def compare(progress: Progress, inputs: Any, target: str | Runtime) -> Comparison:

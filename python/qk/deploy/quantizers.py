@@ -25,6 +25,7 @@ def freeze(model: _Model) -> _Model:
     check_trained(model)
     for module in model.eval().modules():
         if isinstance(module, FakeQuantizeImplBase):
+            module._settle()
             module.disable_observer()
             module.enable_fake_quant()
     return model

@@ -108,6 +108,12 @@ OP_SCHEMAS |= {
     if op in (_ADD, _SUB, _MUL, _DIV) or name in ("addmm", "baddbmm")
 }
 
+
+def schema_of_named(name: str) -> OpSchema:
+    """For a function that is quantized only because a config names it."""
+    return OpSchema(name, ((1, ""), (2, "")) if name == "einsum" else _in_order("input"))
+
+
 # Products that a reader of the summary would otherwise take to be quantized.
 FLOAT_PRODUCTS = ("scaled_dot_product_attention", "einsum", "tensordot", "dot", "outer", "addcmul", "addbmm")
 

@@ -84,6 +84,9 @@ class Placement:
         self.folded: list[tuple[Any, QATSchedule | None]] = []  # the layers that have a batch norm folded in
         self.left_float: dict[str, str] = {}  # from a layer's name to the reason
         self.warnings = list(self.configs.warnings)
+        self.preserved = [name for name in config.preserved_attributes if hasattr(model, name)]
+        if absent := [name for name in config.preserved_attributes if name not in self.preserved]:
+            self.warnings.append(f"preserved_attributes: the model has no {first_few(absent)}")
         self._tied: dict[Hashable, list[Site]] = defaultdict(list)
         self._crosswise: list[str] = []
 
@@ -120,6 +123,10 @@ class Placement:
         site.owners[:] = dict.fromkeys([*site.owners, *owners])
         return site
 
+    def remove(self, quantizer: FakeQuantizeImplBase) -> None:
+        self.sites[:] = [site for site in self.sites if site.quantizer is not quantizer]
+        self.names.taken.discard(quantizer.name)
+
     def tied_site(self, tie: Hashable, spec: QuantizationSpec, schedule: QATSchedule | None) -> Site | None:
         return next((s for s in self._tied[tie] if (s.quantizer.spec, s.schedule) == (spec, schedule)), None)
 
@@ -154,6 +161,7 @@ class Placement:
             yield "nothing in the model was quantized; summary() gives the reasons"
         elif idle := self.configs.idle_overrides(owner for site in self.sites for owner in site.owners):
             yield f"nothing was quantized under {first_few(idle)}; summary() gives the reasons"
+        yield from self.configs.unused_entries()
         if self._crosswise:
             yield (
                 "the spec's axis suits a weight of (out, in), but these are (in, out): "

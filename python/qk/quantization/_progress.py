@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from qk._training import Rule
 from qk.quantization._checkpoints import Loader
 from qk.quantization._placement import Placement, Site
+from qk.quantization.config import QATSchedule
 from qk.quantization.spec._coverage import DataRange
 
 FORMAT_VERSION = 1
@@ -19,6 +20,7 @@ FORMAT_VERSION = 1
 # Buffers of the prepared model.
 _STEP, _CONTEXT, _FORMAT = "qk_step", "qk_context", "qk_format_version"
 _ATTRIBUTE = "_qk_progress"
+_ALWAYS = QATSchedule()
 
 
 class Context(IntEnum):
@@ -35,10 +37,13 @@ def flags_of(site: Site, context: Context, count: int) -> tuple[bool, bool]:
         return False, True
     if context is Context.CALIBRATION:
         return True, site.quantizer.is_weight
-    if (schedule := site.schedule) is None:
-        return True, True
-    observes = count >= schedule.enable_observer and not _reached(count, schedule.disable_observer)
-    return observes, count >= schedule.enable_fake_quant
+    schedule = site.schedule or _ALWAYS
+    stop = schedule.disable_observer
+    if stop is None and site.quantizer._learns:
+        stop = schedule.enable_fake_quant
+    return count >= schedule.enable_observer and not _reached(
+        count, stop
+    ), count >= schedule.enable_fake_quant
 
 
 class Progress:

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from qk._paths import is_within
-from qk._text import first_few
 from qk._training import sync_ranges
+from qk.quantization._contexts import forgetting, warn_of_lag, warn_of_untrained
 from qk.quantization._eager.placement import EagerPlacement
 from qk.quantization._graph.placement import place
 from qk.quantization._placement import Placement, Site
@@ -23,12 +23,11 @@ from qk.quantization._running import all_or_nothing, copy_of, in_mode
 from qk.quantization._summary import summarize
 from qk.quantization.config import ExecutionMode, QuantizerConfig
 from qk.quantization.spec import FakeQuantizeImplBase
-from qk.quantization.spec._coverage import lag_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-    from qk.deploy import Comparison, Runtime
+    from qk.deploy import Comparison, Runtime, Sensitivity
 
 
 class Quantizer:
@@ -122,17 +121,18 @@ class Quantizer:
         model = progress.placement.model if model is None else model
         if not isinstance(model, nn.Module) or progress.placement.model not in model.modules():
             raise ValueError(f"{method}() takes the model that prepare() returned, or a wrapper of it")
-        with in_mode(model, training=context is Context.TRAINING):
+        sites = progress.placement.sites
+        with in_mode(model, training=context is Context.TRAINING), forgetting(sites if reset else []):
             try:
-                for site in progress.placement.sites if reset else ():
-                    site.quantizer._forget()
                 progress.enter(context)
                 yield
                 self._merge_ranges(progress)  # not after an exception, which the other ranks may not have had
             finally:
                 progress.enter(Context.NONE)
         if context is Context.CALIBRATION:
-            _warn_of_lag(progress.placement.sites)
+            warn_of_lag(sites)
+        else:
+            warn_of_untrained(sites)
 
     def step(self) -> None:
         """Adds 1 to the count and applies the schedules. Call it after each batch, or after each epoch."""
@@ -143,6 +143,9 @@ class Quantizer:
             warnings.warn(
                 "step() switches nothing, since no module's config has a qat_schedule", stacklevel=2
             )
+        self._advance(progress)
+
+    def _advance(self, progress: Progress) -> None:
         self._merge_ranges(progress)
         progress.advance()
 
@@ -234,6 +237,12 @@ class Quantizer:
 
         return compare(self._prepared("compare"), inputs, target)
 
+    def sensitivity(self, inputs: Any) -> Sensitivity:
+        """What each quantizer alone costs the output, the worst first. `inputs` is as for `compare`."""
+        from qk.deploy.sensitivity import sensitivity
+
+        return sensitivity(self._prepared("sensitivity").placement.model, inputs)
+
     def export_onnx(self, path: str | os.PathLike[str]) -> None:
         """Writes the model with QuantizeLinear and DequantizeLinear nodes, for any batch size."""
         from qk.deploy.methods import export_onnx
@@ -244,13 +253,3 @@ class Quantizer:
         if self._progress is None:
             raise RuntimeError(f"call prepare() before {method}")
         return self._progress
-
-
-def _warn_of_lag(sites: list[Site]) -> None:
-    if lags := [lag for site in sites if (lag := lag_of(site.quantizer))]:
-        warnings.warn(
-            f"calibration left ranges far from their data: {first_few(lags)}. A moving average starts at the "
-            "example, and moves 1% a batch. Use calibration_mode(reset=True), which forgets the example, or "
-            'a spec with range_calculator_cls="percentile"',
-            stacklevel=4,
-        )

@@ -89,7 +89,7 @@ class Settings(BaseModel):
         """A field that is newer than a pickle takes its default."""
         super().__setstate__(state)
         for name, field in type(self).model_fields.items():
-            vars(self).setdefault(name, field.default)
+            vars(self).setdefault(name, field.get_default())
 
     def model_copy(self: _Self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> _Self:
         """A copy with some fields changed. Unlike pydantic's own, it validates them."""

@@ -18,19 +18,33 @@ from qk.quantization._graph.annotation import (
     is_any_annotated,
     mark_nodes_as_annotated,
 )
+from qk.quantization._graph.pt2e import (
+    Q_ANNOTATION_KEY,
+    QuantizationAnnotation,
+    get_call_function_node_from_partition,
+    get_input_qspec_map,
+    get_output_qspec,
+)
 from qk.quantization.config import ModuleQuantizerConfig
 from qk.quantization.spec._registry import Registry
 
 __all__ = [
+    "Q_ANNOTATION_KEY",
     "AnnotationPatternRegistry",
     "BaseAnnotationPattern",
     "NAryActPattern",
     "OpsListPattern",
+    "QuantizationAnnotation",
     "annotate_inputs",
     "annotate_output",
     "get_all_patterns_from_base_ops",
+    "get_call_function_node_from_partition",
+    "get_function_or_string_set",
+    "get_input_qspec_map",
+    "get_output_qspec",
     "is_any_annotated",
     "mark_nodes_as_annotated",
+    "match_pattern_with_sequential_partitions",
 ]
 
 _Op = str | Callable[..., Any]
@@ -68,10 +82,22 @@ def _op_name(op: _Op) -> str:
     return name
 
 
+def get_function_or_string_set(functions: Iterable[_Op]) -> set[str]:
+    """The names of these ops."""
+    return set(OpsListPattern(functions).pattern)
+
+
+def match_pattern_with_sequential_partitions(
+    model: fx.GraphModule, pattern: OpsListPattern
+) -> dict[fx.Node, tuple[fx.Node, ...]]:
+    """The pattern's matches, by their first nodes."""
+    return {match[0]: tuple(match) for match in BaseAnnotationPattern.match_single_pattern(model, pattern)}
+
+
 def get_all_patterns_from_base_ops(base_ops: Iterable[_Op], use_act: bool = False) -> list[OpsListPattern]:
     """A pattern of each op alone and, with `use_act`, one of it followed by each activation."""
     endings = [[], *([activation] for activation in aten.ACTIVATIONS if use_act)]
-    names = sorted(set(OpsListPattern(base_ops).pattern))
+    names = sorted(get_function_or_string_set(base_ops))
     return [OpsListPattern([name, *ending]) for name in names for ending in endings]
 
 
@@ -106,10 +132,14 @@ class BaseAnnotationPattern:
         return _annotate_edges
 
 
+def can_match(node: fx.Node) -> bool:
+    """Whether it can be an op of a pattern. Arithmetic on the weights alone is done before deployment."""
+    return aten.is_float(node) and not node.meta["constant"] and not aten.is_in_place(node)
+
+
 def _matches(node: fx.Node, name: str) -> bool:
-    """Whether it can be this op of a pattern. Arithmetic on the weights alone is done before deployment."""
     is_named = aten.name_of(node) == name or (name == "relu6" and aten.hardtanh_bounds(node) == (0, 6))
-    return is_named and aten.is_float(node) and not node.meta["constant"] and not aten.is_in_place(node)
+    return is_named and can_match(node)
 
 
 def _annotate_edges(

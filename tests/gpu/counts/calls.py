@@ -1,4 +1,4 @@
-"""The calls that are counted. Each has about 16M elements, which is enough to fill a GPU.
+"""The calls that are counted. Most have about 16M elements, which is enough to fill a GPU.
 
 An entry makes its inputs, and gives the call, its number of elements, and the bytes that each one must move.
 """
@@ -126,4 +126,7 @@ CEILINGS = {
     "bfloat16 observe and fake-quant, rows of 4,096": 7.8,
     "bfloat16 observe and fake-quant, groups of 32": 10.8,
     "float32 observe, fold and unfold, rows of 4,096, divide": 11.8,
+    "bfloat16 int4_weight_only": 10.2,
+    "bfloat16 float8_row": 8.2,
+    "bfloat16 nvfp4_ct": 7.8,
 }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
+from itertools import count
 from typing import Any
 
 from torch import Tensor, nn
@@ -30,6 +31,7 @@ class ForwardState:
 
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any], ForwardState], Any]  # runs (func, args, kwargs)
+Edges = Callable[[str, int, Tensor], Tensor]  # passes on the module's "input" or "output" of that index
 
 
 class _Interceptor(TorchFunctionMode):
@@ -58,8 +60,10 @@ class InterceptedForward:
     Hooks would not do: they miss a direct call of `forward`, and Ctrl-C skips the one that cleans up.
     """
 
-    def __init__(self, module: nn.Module, handler: Handler, saves_codes: bool = False) -> None:
-        self.module, self.handler, self.saves_codes = module, handler, saves_codes
+    def __init__(
+        self, module: nn.Module, handler: Handler, edges: Edges | None, saves_codes: bool = False
+    ) -> None:
+        self.module, self.handler, self.edges, self.saves_codes = module, handler, edges, saves_codes
         self.replaced = vars(module).get("forward")
         module.forward = self
 
@@ -85,13 +89,30 @@ class InterceptedForward:
             if isinstance(mode, _Interceptor):
                 outer, mode.current = mode.current, (self.handler, ForwardState())
                 try:
-                    return self._forward(args, kwargs)
+                    return self._forward(mode, args, kwargs)
                 finally:
                     mode.current = outer
-        with new_saver(self.saves_codes) as saver, _Interceptor(self.handler, saver):
-            return self._forward(args, kwargs)
+        with new_saver(self.saves_codes) as saver, (mode := _Interceptor(self.handler, saver)):
+            return self._forward(mode, args, kwargs)
 
-    def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _forward(self, mode: _Interceptor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.edges is not None:
+            args, kwargs = _through(self.edges, mode, "input", (args, kwargs))
         if self.replaced is None:
-            return type(self.module).forward(self.module, *args, **kwargs)
-        return self.replaced(*args, **kwargs)
+            output = type(self.module).forward(self.module, *args, **kwargs)
+        else:
+            output = self.replaced(*args, **kwargs)
+        return output if self.edges is None else _through(self.edges, mode, "output", output)
+
+
+def _through(edges: Edges, mode: _Interceptor, role: str, values: Any) -> Any:
+    """The ops of the quantizers themselves are not the module's."""
+    own, mode.current, indices = mode.current, (_unchanged, mode.current[1]), count()
+    try:
+        return _torch.pytree.tree_map_only(Tensor, lambda x: edges(role, next(indices), x), values)
+    finally:
+        mode.current = own
+
+
+def _unchanged(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], _: ForwardState) -> Any:
+    return func(*args, **kwargs)

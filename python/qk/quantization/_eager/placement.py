@@ -33,8 +33,8 @@ class EagerPlacement(Placement):
             raise ValueError("the model is compiled: prepare it first, then give it to torch.compile")
         super().__init__(model, config)
         planner = EagerPlanner(self)
-        tracer = Tracer(model, planner.plan)
-        tracer.run(planner.quantizers, example)
+        tracer = Tracer(model, planner)
+        tracer.run(example)
         if unobserved := _plan_skipped_layers(planner, tracer):
             self.warnings.append(
                 f"the example did not run {', '.join(unobserved)}: their activations have no range, and "
@@ -56,7 +56,8 @@ class EagerPlacement(Placement):
         for site in self.sites:
             _attach(site, modules[site.owners[0]])
         for name, quantizers in self.quantizers.items():
-            InterceptedForward(modules[name], quantizers.handle, self.save_codes)
+            edges = quantizers.at_edge if quantizers.edges else None
+            InterceptedForward(modules[name], quantizers.handle, edges, self.save_codes)
 
     def _explain_float(self, planner: EagerPlanner, tracer: Tracer) -> None:
         reasons, owners = self.left_float, {owner for site in self.sites for owner in site.owners}
@@ -93,7 +94,8 @@ def _plan_skipped_layers(planner: EagerPlanner, tracer: Tracer) -> list[str]:
             continue
         x = None if op is EMBEDDING else layer.weight.new_empty((0,) * layer.weight.dim())
         values: list[Any] = [x, layer.weight, getattr(layer, "bias", None)]
-        call = planner.plan(TracedOp(name, op.kind, 0, op, tracer.describe(values)))
+        function = f"{op.kind}{layer.weight.dim() - 2}d" if "conv" in op.kind else op.kind
+        call = planner.plan(TracedOp(name, function, op.kind, 0, op, tracer.describe(name, values)))
         for index, (weight, _) in call.weights.items():
             weight.quantize(values[index].detach())
         if any(q is not None and not q.is_dynamic for q in (*call.inputs.values(), call.output)):
@@ -114,7 +116,7 @@ def _why_float(matrix: StateName, planner: EagerPlanner, tracer: Tracer) -> str:
     if isinstance(module, torch.jit.ScriptModule):
         return "it is TorchScript"
     if layer_op(module) is EMBEDDING and spec_for(config, EMBEDDING, Operand(1, Source.PARAMETER)):
-        return "an embedding needs a config of its own, or a table tied to a quantized weight"
+        return "an embedding needs a config of its own, extra_ops, or a table tied to a quantized weight"
     if matrix in planner.uses:
         return f"op_state_spec has no spec for {matrix.attribute!r}"
     if matrix.module in tracer.ran:

@@ -10,11 +10,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from qk._paths import is_within, joined
-from qk.quantization._eager.quantizers import CHECKPOINTED, ModuleQuantizers, OpQuantizers, Weight
+from qk._capture.aten import canonical
+from qk._paths import Names, is_within, joined
+from qk.quantization._eager.quantizers import (
+    CHECKPOINTED,
+    ModuleQuantizers,
+    OpQuantizers,
+    Weight,
+    is_quantizable,
+)
 from qk.quantization._eager.tracer import TracedOp
-from qk.quantization._op_schemas import EMBEDDING, OP_SCHEMAS, Axes, OpSchema
+from qk.quantization._op_schemas import EMBEDDING, OP_SCHEMAS, OTHER, Axes, OpSchema, schema_of_named
 from qk.quantization._placement import OUTPUT, Operand, Placement, Site, Source, spec_for
+from qk.quantization.config import ModuleQuantizerConfig
+from qk.quantization.config._resolve import ModuleSpec, OpConfig
 from qk.quantization.spec import FakeQuantizeImplBase, QuantizationSpec
 from qk.quantization.spec._factory import placed
 
@@ -53,7 +62,10 @@ class EagerPlanner:
             scripted = isinstance(module, torch.jit.ScriptModule)
             if not scripted and (type(module).forward is not nn.Module.forward or "forward" in vars(module)):
                 activations = (config := self.configs[name]) is not None and config._has_specs(weights=False)
-                self.quantizers[name] = ModuleQuantizers(name, layer_op(module) is not None, activations)
+                named = {op: schema_of_named(op) for op in self.configs.wanted_types(name)}
+                self.quantizers[name] = ModuleQuantizers(
+                    name, layer_op(module) is not None, activations, named
+                )
             for attribute, tensor in (*module._parameters.items(), *module._buffers.items()):
                 if tensor is not None:
                     self.state_names[id(tensor)].append(StateName(name, attribute))
@@ -61,13 +73,15 @@ class EagerPlanner:
         self.uses: dict[StateName, list[Weight | None]] = defaultdict(list)
         self._weights: dict[tuple[StateName, Site], Weight] = {}
         self._lookups: list[tuple[TracedOp, OpQuantizers]] = []
+        self._op_names: dict[tuple[str, str, int], str] = {}  # as op_name_config has them
+        self._taken_op_names = Names()
 
     def plan(self, seen: TracedOp) -> OpQuantizers:
         """A module that runs again has its activations' quantizers already, but may pick other weights."""
         module = self.quantizers[seen.module]
         call, is_new = self._quantizers_for(seen)
         has_own_config = module.is_layer and (self.configs.has_own(seen.module) or not seen.module)
-        if seen.op is EMBEDDING and not has_own_config:
+        if seen.op is EMBEDDING and not (has_own_config or self._op_config(seen).is_wanted):
             self._lookups.append((seen, call))
             return call
 
@@ -85,6 +99,37 @@ class EagerPlanner:
                 self._plan_bias(seen, call, joined(label, "bias"))
         return call
 
+    def plan_edge(
+        self, module: ModuleQuantizers, role: str, index: int, entry: ModuleSpec, x: Tensor
+    ) -> None:
+        if entry.spec is not None and (role, index) not in module.edges:
+            name, op = joined(module.name, f"{role}_{index}" if index else role), self._layer_of(module.name)
+            axes = op.activation_axes(
+                getattr(self.modules[module.name], "weight", x).dim() if op.weights else 0
+            )
+            site = self.placement.add(name, entry.spec, entry.config.qat_schedule, [module.name], axes)
+            module.edges[role, index] = site.quantizer.to(x.device)
+
+    def drop_output(self, call: OpQuantizers) -> None:
+        if call.output is not None:
+            self.placement.remove(call.output)
+            call.output = None
+
+    def plan_read(self, module: str, function: str, tensor: Tensor) -> bool:
+        """For an input of a function that has no quantizers. Whether a module_state_spec gives it one."""
+        entry = self.configs.state_spec(tensor) if is_quantizable(tensor) else None
+        if entry is None or entry.spec is None:
+            return False
+        name, axes = self.nearest_name(id(tensor), module), OTHER.weight_axes(1, tensor.dim())
+        owners, schedule = [name.module, module], entry.config.qat_schedule
+        weight = self._use(
+            name, self.placement.add(str(name), entry.spec, schedule, owners, axes, id(tensor))
+        )
+        if weight not in (weights := self.quantizers[module].states.setdefault(function, [])):
+            weights.append(weight)
+        weight.quantizer.to(tensor.device)(tensor)  # type: ignore[union-attr]
+        return True
+
     def tie_embeddings(self) -> None:
         """An embedding that shares its table with a quantized layer shares the quantizer too."""
         for seen, call in self._lookups:
@@ -95,6 +140,22 @@ class EagerPlanner:
         """The name by which this module most likely reached the tensor."""
         names = self.state_names[tensor_id]
         return min(names, key=lambda name: (name.module != module, not is_within(name.module, module)))
+
+    def _layer_of(self, module: str) -> OpSchema:
+        return layer_op(self.modules[module]) or OTHER
+
+    def _op_config(self, seen: TracedOp, owner: str | None = None) -> OpConfig:
+        """A parameter goes by the config of the module that owns it."""
+        if (place := (seen.module, seen.key, seen.ordinal)) not in self._op_names:
+            self._op_names[place] = self._taken_op_names.claim(joined(seen.module, canonical(seen.function)))
+        return self.configs.for_op(
+            seen.module if owner is None else owner, seen.function, self._op_names[place]
+        )
+
+    def _use(self, name: StateName, site: Site) -> Weight:
+        weight = Weight(self.modules[name.module], name.attribute, site.quantizer)
+        self.uses[name].append(weight := self._weights.setdefault((name, site), weight))
+        return weight
 
     def _quantizers_for(self, seen: TracedOp) -> tuple[OpQuantizers, bool]:
         """And whether its activations still need theirs."""
@@ -116,18 +177,21 @@ class EagerPlanner:
         if (site := self._state_site(seen, index, name, only_tied)) is None:
             self.uses[name].append(None)
             return
-        weight = Weight(self.modules[name.module], name.attribute, site.quantizer)
-        self.uses[name].append(weight := self._weights.setdefault((name, site), weight))
+        weight = self._use(name, site)
         if self.quantizers[seen.module].is_layer or traced.transposed:
             call.weights[index] = weight, traced.transposed
         elif weight not in (candidates := call.candidates.setdefault(index, [])):
             candidates.append(weight)
 
     def _state_site(self, seen: TracedOp, index: int, name: StateName, only_tied: bool) -> Site | None:
-        state, config = seen.operands[index].state, self.configs[name.module]
+        state, config = seen.operands[index].state, self._op_config(seen, name.module).config
         source = Source.PARAMETER if isinstance(state, nn.Parameter) else Source.BUFFER
         spec = spec_for(config, seen.op, Operand(index, source, name.attribute))
-        if config is None or spec is None or self.configs[seen.module] is None:
+        if (entry := self.configs.state_spec(state)) is not None:
+            (spec, config), only_tied = entry, False
+        elif self._op_config(seen).config is None:
+            return None
+        if config is None or spec is None:
             return None
         layer = self.modules[seen.module]
         if seen.op is EMBEDDING and (getattr(layer, "sparse", False) or getattr(layer, "max_norm", None)):
@@ -138,7 +202,7 @@ class EagerPlanner:
                 own = placed(spec, True, *self._axes(seen, index)[:2])
                 if self.placement.tied_site(id(state), own, config.qat_schedule) is None:
                     return None
-            return self._add(seen, str(name), spec, self._axes(seen, index), name.module, tie=id(state))
+            return self._add(seen, str(name), spec, self._axes(seen, index), config, name.module, id(state))
         except ValueError as error:
             if index in seen.op.weights and not only_tied:
                 raise
@@ -152,14 +216,17 @@ class EagerPlanner:
         operand = Operand(index, Source.COMPUTED if computed else Source.ACTIVATION)
         if is_layer and index == 1:
             operand = Operand(index, Source.PARAMETER, "weight")
-        if (spec := spec_for(self.configs[seen.module], seen.op, operand)) is None:
+        spec = spec_for(config := self._op_config(seen).config, seen.op, operand)
+        if operand.name and (entry := self.configs.module_spec(seen.module, "state", operand.name)):
+            spec, config = entry
+        if config is None or spec is None or traced.settled:
             return
         is_weight = operand.is_weight_of(seen.op)
         name = joined(label, "weight" if is_weight else "input" if is_layer else f"input_{index}")
         if is_weight and traced.sliced:
             self.left_float[name] = "it is a slice of a parameter, and may be another slice next time"
         elif is_weight:
-            quantizer = self._add(seen, name, spec, self._axes(seen, index), seen.module).quantizer
+            quantizer = self._add(seen, name, spec, self._axes(seen, index), config, seen.module).quantizer
             call.weights[index] = Weight(self.modules[seen.module], "weight", quantizer), False
         elif index == seen.op.divisor:
             self.left_float[name] = "a divisor could round to zero"
@@ -177,7 +244,11 @@ class EagerPlanner:
             left_float[name] = "torch computes attention's projections inside one op"
         if op.bias not in seen.operands or 1 not in seen.operands:
             return
-        bias, weight, steps = seen.operands[op.bias], seen.operands[1], (call.inputs.get(0), quantizer_of(1))
+        bias, weight, steps = (
+            seen.operands[op.bias],
+            seen.operands[1],
+            (self._input_of(seen, call), quantizer_of(1)),
+        )
         shape = (weight.tensor if weight.state is None else weight.state).shape
         if not bias.constant or bias.tensor.dim() != 1:
             left_float[name] = "it is not a vector of constants"
@@ -186,19 +257,30 @@ class EagerPlanner:
         elif self.placement.may_round_bias(name, *steps, shape, self._axes(seen, 1), len(bias.tensor)):
             call.bias_steps = steps  # type: ignore[assignment]
 
+    def _input_of(self, seen: TracedOp, call: OpQuantizers) -> FakeQuantizeImplBase | None:
+        module = self.quantizers[seen.module]
+        return call.inputs.get(0, module.edges.get(("input", 0)) if module.is_layer else None)
+
     def _activation(self, seen: TracedOp, operand: Operand, name: str) -> FakeQuantizeImplBase | None:
-        spec = spec_for(self.configs[seen.module], seen.op, operand)
+        spec = spec_for(config := self._op_config(seen).config, seen.op, operand)
         axes = seen.op.activation_axes(seen.operands[1].tensor.dim() if 1 in seen.operands else 0)
-        return None if spec is None else self._add(seen, name, spec, axes, seen.module).quantizer
+        if spec is None or config is None:
+            return None
+        return self._add(seen, name, spec, axes, config, seen.module).quantizer
 
     def _axes(self, seen: TracedOp, index: int) -> Axes:
         return seen.op.weight_axes(index, seen.operands[index].tensor.dim(), seen.operands[index].transposed)
 
     def _add(
-        self, seen: TracedOp, name: str, spec: QuantizationSpec, axes: Axes, owner: str, tie: Hashable = None
+        self,
+        seen: TracedOp,
+        name: str,
+        spec: QuantizationSpec,
+        axes: Axes,
+        config: ModuleQuantizerConfig,
+        owner: str,
+        tie: Hashable = None,
     ) -> Site:
-        site = self.placement.add(
-            name, spec, self.configs.schedule_of(owner), [owner, seen.module], axes, tie
-        )
+        site = self.placement.add(name, spec, config.qat_schedule, [owner, seen.module], axes, tie)
         site.quantizer.to(max((each.tensor for each in seen.operands.values()), key=Tensor.dim).device)
         return site

@@ -35,6 +35,9 @@ class Weight:
     def is_held_in(self, tensor: Tensor) -> bool:
         return self.quantizer is not None and tensor is getattr(self.owner, self.attribute)
 
+    def quantize_if_held(self, tensor: Tensor) -> Any:
+        return self.quantize(tensor) if self.is_held_in(tensor) else tensor
+
     def quantize(self, tensor: Tensor, transposed: bool = False) -> Any:
         if self.quantizer is None:
             return tensor
@@ -63,7 +66,8 @@ class OpQuantizers:
         if isinstance(result, tuple):  # attention returns its weights too
             return self._result(result[0]), *result[1:]
         result = self._result(result)
-        target = kwargs.get("out") if op.target is None else given[op.target]
+        written = 0 if kwargs.get("inplace") else op.target
+        target = kwargs.get("out") if written is None else given[written]
         return result if target is None or target is result else target.copy_(result)
 
     def _operand(self, index: int, x: Tensor, state: ForwardState) -> Any:
@@ -85,15 +89,27 @@ class ModuleQuantizers:
     name: str
     is_layer: bool
     quantizes_activations: bool
+    named_ops: dict[str, OpSchema]  # those that only the config asks for
     calls: dict[str, list[OpQuantizers]] = field(default_factory=dict)  # by `identify`'s two results
     candidates: dict[str, dict[int, list[Weight]]] = field(default_factory=dict)  # by the op's kind
+    edges: dict[tuple[str, int], FakeQuantizeImplBase] = field(default_factory=dict)
+    # For a module_state_spec: by a function that has no quantizers of its own, the state that it reads.
+    states: dict[str, list[Weight]] = field(default_factory=dict)
+
+    def schema_of(self, name: str) -> OpSchema | None:
+        return OP_SCHEMAS.get(name) or self.named_ops.get(name)
+
+    def at_edge(self, role: str, index: int, x: Tensor) -> Any:
+        return self.edges[role, index](x) if (role, index) in self.edges and is_quantizable(x) else x
 
     def handle(self, func: Callable[..., Any], args: Any, kwargs: Any, state: ForwardState) -> Any:
         name = getattr(func, "__name__", "")
         if name in _CASTS and args and self._has_weight(source := state.uncast(args[0])):
             state.casts.append((cast := func(*args, **kwargs), source))
             return cast
-        op = OP_SCHEMAS.get(name)
+        for weight in self.states.get(name, ()):
+            args, kwargs = _torch.pytree.tree_map_only(Tensor, weight.quantize_if_held, (args, kwargs))
+        op = self.schema_of(name)
         idle = not (self.calls or self.candidates or self.quantizes_activations)
         if op is None or idle or not any(map(is_quantizable, op.read(args, kwargs))):
             return func(*args, **kwargs)

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakValueDictionary, ref
 
 from torch import Tensor, nn
 
+from qk._paths import is_within
 from qk._torch import base_of, pytree
 from qk.quantization._eager.interception import ForwardState, InterceptedForward
 from qk.quantization._eager.quantizers import CHECKPOINTED, ModuleQuantizers, OpQuantizers, is_quantizable
-from qk.quantization._op_schemas import FLOAT_PRODUCTS, OP_SCHEMAS, OpSchema
+from qk.quantization._op_schemas import FLOAT_PRODUCTS, OpSchema
 from qk.quantization._running import run_example
+
+if TYPE_CHECKING:
+    from qk.quantization._eager.planner import EagerPlanner
 
 _SHAPE_ONLY = ("type_as", "new_zeros", "new_ones", "new_full", "new_empty", "zeros_like", "ones_like")
 
@@ -24,10 +28,12 @@ class TracedTensor(NamedTuple):
     state: Tensor | None = None  # the parameter or buffer that it is, or is the transpose of
     transposed: bool = False
     sliced: bool = False  # it is a part of one
+    settled: bool = False  # it is an input of a module around the op, whose module_input_spec has it
 
 
 class TracedOp(NamedTuple):
     module: str
+    function: str
     key: str
     ordinal: int  # among this forward's ops with the same key
     op: OpSchema
@@ -35,35 +41,57 @@ class TracedOp(NamedTuple):
 
 
 class Tracer:
-    """`plan` gives each op its quantizers just before it runs, so that they observe this same run."""
+    """The planner gives each op its quantizers just before it runs, so that they observe this same run."""
 
-    def __init__(self, model: nn.Module, plan: Callable[[TracedOp], OpQuantizers]) -> None:
+    def __init__(self, model: nn.Module, planner: EagerPlanner) -> None:
         self.ran: set[str] = set()  # the modules that called any torch function
         self.float_reads: set[tuple[str, int]] = set()  # a module, and the id of state that it read in float
         self.float_products: list[tuple[str, str]] = []  # a module, and the function's name
-        self._model, self._plan = model, plan
+        self._model, self._planner = model, planner
         self._state = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
         self._constants = dict(self._state)  # it holds the tensors, so that their ids stay theirs
+        self._settled: WeakValueDictionary[tuple[int, str], Tensor] = WeakValueDictionary()
+        self._made_by: dict[int, tuple[ref[Tensor], str, OpQuantizers]] = {}  # the op's module and quantizers
 
-    def run(self, modules: dict[str, ModuleQuantizers], example_inputs: tuple[Any, ...]) -> None:
+    def run(self, example_inputs: tuple[Any, ...]) -> None:
         with ExitStack() as stack:
-            for name, quantizers in modules.items():
+            for name, module in self._planner.quantizers.items():
+                edges = partial(self._at_edge, module) if self._planner.configs.has_edge_specs(name) else None
                 forward = InterceptedForward(
-                    self._model.get_submodule(name), partial(self._handle, quantizers)
+                    self._model.get_submodule(name), partial(self._handle, module), edges
                 )
                 stack.callback(forward.remove)
             run_example(self._model, example_inputs)
 
-    def describe(self, values: list[Any]) -> dict[int, TracedTensor]:
-        return {index: self._traced(value) for index, value in enumerate(values) if is_quantizable(value)}
+    def _at_edge(self, module: ModuleQuantizers, role: str, index: int, x: Tensor) -> Tensor:
+        """A module's spec takes the place of that of the op which gives this tensor, or reads it."""
+        entry = self._planner.configs.module_spec(module.name, role, index) if is_quantizable(x) else None
+        if entry is None:
+            return x
+        source, maker, call = self._made_by.get(id(x), (None, "", None))
+        if role == "output" and call and source and source() is x and is_within(maker, module.name):
+            self._planner.drop_output(call)
+        self._planner.plan_edge(module, role, index, entry, x)
+        y: Tensor = module.at_edge(role, index, x)
+        if role == "input":
+            self._settled[id(y), module.name] = y
+        return y
+
+    def describe(self, module: str, values: list[Any]) -> dict[int, TracedTensor]:
+        settled = {key for key, around in self._settled if is_within(module, around)}
+        return {
+            index: self._traced(value)._replace(settled=id(value) in settled)
+            for index, value in enumerate(values)
+            if is_quantizable(value)
+        }
 
     def _handle(
         self, module: ModuleQuantizers, func: Any, args: Any, kwargs: Any, state: ForwardState
     ) -> Any:
         self.ran.add(module.name)
         name = getattr(func, "__name__", "")
-        op = OP_SCHEMAS.get(name)
-        if op is not None and (operands := self.describe(values := op.read(args, kwargs))):
+        op = module.schema_of(name)
+        if op is not None and (operands := self.describe(module.name, values := op.read(args, kwargs))):
             key, ordinal = module.identify(op, state)
             only_constants = all(
                 id(value) in self._constants for value in values if isinstance(value, Tensor)
@@ -71,9 +99,13 @@ class Tracer:
             target = operands.get(-1 if op.target is None else op.target)
             updates_state = target is not None and self._owner(target.tensor) is not None
             ignored = (only_constants and not module.is_layer) or updates_state or key.endswith(CHECKPOINTED)
-            call = self._plan(TracedOp(module.name, key, ordinal, op, {} if ignored else operands))
+            call = self._planner.plan(
+                TracedOp(module.name, name, key, ordinal, op, {} if ignored else operands)
+            )
             if not ignored:
-                return call.run(op, func, args, kwargs, state)
+                result = call.run(op, func, args, kwargs, state)
+                self._made_by.update({id(y): (ref(y), module.name, call) for y in _tensors(result)[:1]})
+                return result
         result = func(*args, **kwargs)
         self._note_other(module.name, name, _tensors((args, kwargs)), _tensors(result))
         return result
@@ -88,7 +120,9 @@ class Tracer:
             elif id(output) not in self._state:
                 self._constants.pop(id(output), None)
         if function not in _SHAPE_ONLY and any(self._traced(t).state is None for t in outputs):
-            self.float_reads.update((module, id(self._traced(t).state)) for t in inputs)
+            for tensor in inputs:
+                if not self._planner.plan_read(module, function, tensor):
+                    self.float_reads.add((module, id(self._traced(tensor).state)))
 
     def _owner(self, tensor: Tensor) -> Tensor | None:
         """The parameter or buffer that it is, or is a view of."""

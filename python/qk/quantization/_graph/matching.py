@@ -2,23 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 from torch import fx
 
 from qk._capture import CapturedModel
-from qk._capture.aten import LAYERS, arguments_of, is_in_place, name_of, readers_of
+from qk._capture.aten import ACTIVATIONS, LAYERS, arguments_of, is_in_place, name_of, readers_of
 from qk._capture.modes import Modes
-from qk.quantization._graph.annotation import annotate_output, annotation
+from qk.quantization._graph.annotation import (
+    annotate_by_schema,
+    annotate_inputs,
+    annotate_output,
+    annotation,
+    is_any_annotated,
+    mark_nodes_as_annotated,
+)
+from qk.quantization._graph.module_specs import apply_module_specs
+from qk.quantization._graph.pt2e import Q_ANNOTATION_KEY, adopt
 from qk.quantization._graph.sharing import kept_inputs
-from qk.quantization.config._resolve import ModuleConfigs
-from qk.quantization.patterns import AnnotationPatternRegistry, BaseAnnotationPattern
+from qk.quantization._op_schemas import OP_SCHEMAS, OTHER
+from qk.quantization.config import ModuleQuantizerConfig
+from qk.quantization.config._resolve import ModuleConfigs, OpConfig
+from qk.quantization.patterns import AnnotationPatternRegistry, BaseAnnotationPattern, can_match
 
 
 def annotate(captured: CapturedModel, configs: ModuleConfigs) -> None:
     """The longest match comes first; of two as long, that of the pattern registered last."""
+    ops: dict[fx.Node, OpConfig] = {}
     for node in captured.graph.nodes:
-        if name_of(node) == "batch_norm":
+        module, op = node.meta["module"], name_of(node)
+        ops[node] = configs.for_op(module, op, node.name) if op else OpConfig(configs[module])
+        node.meta["config"] = ops[node].config
+        if op == "batch_norm":
             node.meta["why_unfoldable"] = _why_unfoldable(node, captured.modes)
     model = captured.graph_module()
     matches = [
@@ -26,27 +41,63 @@ def annotate(captured: CapturedModel, configs: ModuleConfigs) -> None:
         for key, patterns in reversed(AnnotationPatternRegistry.REGISTRY.items())
         for match in _matches_of(key, patterns, model)
     ]
+    matches += [
+        (match, _annotate_wanted) for node in ops if ops[node].is_wanted for match in _starting_at(node)
+    ]
     keeping_range = frozenset(filter(kept_inputs, captured.graph.nodes))
+
+    def has_own_config(node: fx.Node) -> bool:
+        return ops[node].is_named or configs.has_own(node.meta["module"])
+
     for match, annotator in sorted(matches, key=lambda found: -len(found[0])):
-        # A match has the config of its first op, but takes in no module that was set to None by name or type.
-        first, *rest = (node.meta["module"] for node in match)
-        config, last = configs[first], match[-1]
-        if config is None or any(configs[module] is None and configs.has_own(module) for module in rest):
+        # A match has the config of its first op, but takes in nothing that was set to None by name or type.
+        config, last = ops[match[0]].config, match[-1]
+        if config is None or any(ops[node].config is None and has_own_config(node) for node in match):
             continue
         was_free = not annotation(last).match
         annotator(match, config, keeping_range)
+        adopt(match, config)
         # A config given to the activation or batch norm that ends a match is about the match's output.
-        own = configs[last.meta["module"]]
-        if was_free and annotation(last).match and own is not config and configs.has_own(last.meta["module"]):
+        if was_free and annotation(last).match and ops[last].config is not config and has_own_config(last):
             annotation(last).output = None
-            annotate_output(last, own)
+            annotate_output(last, ops[last].config)
+    if stray := [node.name for node in ops if Q_ANNOTATION_KEY in node.meta]:
+        raise ValueError(f"an annotator annotated {stray[0]}, which is not in its match")
+    apply_module_specs(captured.graph, captured.model, configs)
+
+
+def _starting_at(node: fx.Node) -> Iterator[list[fx.Node]]:
+    """The matches of an op that a config asks for. Runtimes fuse an activation into a product."""
+    name, readers = name_of(node), readers_of(node)
+    # A sparse gradient could not pass through a quantizer, and a table with a max_norm is written to.
+    if name == "embedding" and (arguments_of(node)["sparse"] or node.all_input_nodes[0].meta["mutated"]):
+        return
+    if can_match(node):
+        yield [node]
+        is_product = name == "einsum" or OP_SCHEMAS.get(name, OTHER).kind == "matmul"
+        if is_product and len(readers) == 1 and name_of(readers[0]) in ACTIVATIONS and can_match(readers[0]):
+            yield [node, *readers]
+
+
+def _annotate_wanted(
+    match: list[fx.Node], config: ModuleQuantizerConfig, shared: Collection[fx.Node]
+) -> None:
+    if is_any_annotated(match):
+        return
+    node = match[0]
+    has_schema = name_of(node) in OP_SCHEMAS.keys() - LAYERS
+    (annotate_by_schema if has_schema else annotate_inputs)(node, config)
+    if not (node in shared and annotation(node).inputs):  # else it keeps its input's quantizer
+        annotate_output(match[-1], config)
+    mark_nodes_as_annotated(match)
 
 
 def _matches_of(
     key: str, patterns: type[BaseAnnotationPattern], model: fx.GraphModule
 ) -> Iterator[list[fx.Node]]:
     for pattern in patterns.generate_patterns():
-        for match in patterns.match_single_pattern(model, pattern):
+        found = patterns.match_single_pattern(model, pattern)
+        for match in found.values() if isinstance(found, Mapping) else found:
             if not (isinstance(match, list | tuple) and match and all(isinstance(n, fx.Node) for n in match)):
                 raise ValueError(f"pattern {key!r}: a match must be a list of graph nodes, not {match!r}")
             yield list(match)

@@ -10,6 +10,7 @@ from typing import Any
 from torch import fx, nn
 
 from qk._capture import CapturedModel, aten
+from qk._capture.attributes import share_attributes
 from qk._capture.module import attach
 from qk._capture.tree import is_torch_leaf
 from qk._paths import Names, joined
@@ -49,6 +50,7 @@ def place(
             f"{', '.join(idle)} run only in eval mode: set their ranges in calibration_mode()"
         )
     placement.warnings += explain_hooks(model, placement)
+    share_attributes(model, prepared, placement.preserved)
     run_example(prepared, example)
     return placement
 
@@ -101,16 +103,18 @@ class _GraphPlanner:
 
     def _add_quantizer(self, planned: PlannedQuantizer) -> None:
         first, value = planned.named_after, planned.points[0].value
+        tie = first.axes and (value.name, None, first.axes)  # as a layer's weight has
         if first.is_weight:  # a parameter of an op that is not a layer
             op, rank = OP_SCHEMAS.get(aten.name_of(first.node), OTHER), len(value.meta["shape"])
             is_right_factor = op.kind == "matmul" and aten.operands_of(first.node)[-1] is value
-            name, axes = str(value.target), (op if is_right_factor else OTHER).weight_axes(1, rank)
+            axes = first.axes or (op if is_right_factor else OTHER).weight_axes(1, rank)
+            name = str(value.target) if value.op == "get_attr" else joined(self.label(first.node), "weight")
         else:
-            name = joined(self.label(_nodes_served(first)[0]), first.role)
+            name = first.name or joined(self.label(_nodes_served(first)[0]), first.role)
             axes = _activation_axes(planned.request.node)
         owners = [node for request in planned.served for node in _nodes_served(request)]
         spec, fixed = planned.settled()
-        site = self._site(name, planned.request._replace(spec=spec), owners, axes, fixed=fixed)
+        site = self._site(name, planned.request._replace(spec=spec), owners, axes, fixed=fixed, tie=tie)
         self._sites[planned], self.quantizers[planned] = site, self.paths[site.quantizer]
 
     def _add_layer(self, node: fx.Node, request: Request) -> None:

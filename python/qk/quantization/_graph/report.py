@@ -25,7 +25,7 @@ def explain_float(
     products: list[str] = []
     for node in modes.captures[0].graph.nodes:
         if aten.name_of(node) and not node.meta["constant"] and node not in quantized:
-            config = placement.configs[node.meta["module"]]
+            config = node.meta["config"]
             reasons.update(_reasons(node, config, label))
             products += _unmatched_weights(node, config)
     for capture, twins in zip(modes.captures, modes.twins, strict=True):
@@ -37,7 +37,7 @@ def explain_float(
     if products:
         placement.warnings.append(
             "these weights stay float, since no pattern has their matrix product: "
-            f"{first_few(list(dict.fromkeys(products)))}. Register one, or use execution_mode='eager'"
+            f"{first_few(list(dict.fromkeys(products)))}. Give the config extra_ops=['matmul']"
         )
 
 
@@ -68,7 +68,7 @@ def _reasons(
     elif aten.is_in_place(node):
         reason = "it writes to a view, an input or a buffer"
     elif not requests.match:
-        reason = f"no pattern has {name} in it"
+        reason = f"no pattern has {name} in it, nor does extra_ops"
     elif name in aten.LAYERS:
         computed = not aten.arguments_of(node)["weight"].meta["constant"]
         reason = "its weight depends on the input" if computed else "op_state_spec has no spec for its weight"

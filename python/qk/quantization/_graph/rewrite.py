@@ -45,10 +45,10 @@ def rewrite(
             if is_for_all(point)
             else _quantize_for_readers(copy, path, point)
         ):
-            if point.observes:
-                observing[path].append(call)
-            else:
+            if not point.observes:
                 call.update_kwarg("observe", False)
+            elif not planned.request.is_weight:
+                observing[path].append(call)
     copy.settle_modes()
     for path, calls in observing.items():
         if len(calls) > 1 and not copy.deployed:

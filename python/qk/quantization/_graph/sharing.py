@@ -96,9 +96,8 @@ class Sharing:
         self.all: list[PlannedQuantizer] = []
         self._configs = configs
         self._of_value: dict[fx.Node, PlannedQuantizer] = {}
-        self._of_edge: dict[fx.Node, dict[fx.Node, PlannedQuantizer]] = defaultdict(
-            dict
-        )  # value, then reader
+        # By the value, then by its reader.
+        self._of_edge: dict[fx.Node, dict[fx.Node, PlannedQuantizer]] = defaultdict(dict)
         self._requests: dict[fx.Node, list[Request]] = defaultdict(list)
         for node in graph.nodes:
             for value, request in annotation(node).inputs.items():
@@ -139,9 +138,9 @@ class Sharing:
 
     # Which request wins.
 
-    def _rank(self, request: Request) -> tuple[bool, bool]:
-        """An override beats the global config, and a spec that someone wrote beats the default."""
-        return request.config != self._configs.global_config, request.spec != QuantizationSpec()
+    def _rank(self, request: Request) -> tuple[int, ...]:
+        """Of two configs of one rank, a spec that someone wrote beats the default."""
+        return *self._configs.rank(request.config), request.spec != QuantizationSpec()
 
     def _yields(self, request: Request, to: Request) -> bool:
         return request.spec == to.spec or self._rank(request) < self._rank(to)
@@ -172,7 +171,7 @@ class Sharing:
 
     def _kept_inputs(self, node: fx.Node) -> list[fx.Node]:
         rounds = aten.name_of(node) in AVERAGING | CONCATENATING
-        is_float = rounds and self._configs[node.meta["module"]] is None
+        is_float = rounds and node.meta["config"] is None
         return [] if is_float or node.meta["mutated"] or annotation(node).output else kept_inputs(node)
 
     def _keepers_of(self, value: fx.Node) -> Iterator[fx.Node]:
@@ -239,7 +238,7 @@ class Sharing:
             if planned is not joint and self._yields(planned.request, joint.request):
                 self._merge(planned, into=joint)
         joint.points += [InsertionPoint(x, (concat,)) for x in inputs if self._of_value.get(x) is not joint]
-        joint.named_after = joint.request._replace(node=concat, role="output")
+        joint.named_after = joint.request._replace(node=concat, role="output", name="")
         joint.served.append(joint.named_after)
         return joint
 

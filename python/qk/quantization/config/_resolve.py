@@ -2,18 +2,36 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Iterator
+from itertools import chain
+from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
+from qk._capture.aten import canonical
 from qk._text import suggestion
-from qk.quantization.config._schedule import QATSchedule
-from qk.quantization.config.quantization_config import ModuleQuantizerConfig, QuantizerConfig, type_name
+from qk.quantization._op_schemas import OP_SCHEMAS
+from qk.quantization.config._entries import Entries
+from qk.quantization.config._keys import ALL, matching, type_name
+from qk.quantization.config._module_config import MODULE_SPECS, ModuleQuantizerConfig
+from qk.quantization.config.quantization_config import QuantizerConfig
+from qk.quantization.spec import QuantizationSpec
 
-_LAST_INDEX = {"op_input_spec": 2, "op_output_spec": 0}
+
+class OpConfig(NamedTuple):
+    """What holds for one op."""
+
+    config: ModuleQuantizerConfig | None  # with the op's specs and its module's schedule; None means float
+    is_named: bool = False  # by op_type_config or op_name_config
+    is_wanted: bool = False  # by either of those, or by extra_ops
+
+
+class ModuleSpec(NamedTuple):
+    """An entry of a module_input_spec, module_output_spec or module_state_spec."""
+
+    spec: QuantizationSpec | None
+    config: ModuleQuantizerConfig
 
 
 class _Override(NamedTuple):
@@ -33,7 +51,7 @@ class ModuleConfigs(dict[str, ModuleQuantizerConfig | None]):
         modules = dict(model.named_modules(remove_duplicate=False))
         overrides = [*_by_type(config, modules.values()), *_by_name(config, modules)]  # the weakest first
         configs = list(filter(None, [config.global_config, *(override.config for override in overrides)]))
-        _check_parameter_names(configs, model)
+        _check_parameter_names([each for own in configs for each in (own, *own._op_configs())], model)
 
         winners = {
             covered: each for each in overrides for match in each.matches for covered in match.modules()
@@ -42,7 +60,27 @@ class ModuleConfigs(dict[str, ModuleQuantizerConfig | None]):
         self.update({name: winners[m].config for name, m in modules.items() if m in winners})
         self.global_config = config.global_config
         self._labels = {name: winners[m].label for name, m in modules.items() if m in winners}
-        self.warnings, in_force = list(_absent_indices(configs)), set(self._labels.values())
+        self.warnings, in_force = list[str](), set(self._labels.values())
+        self._extra_ops = Entries(dict.fromkeys(config.extra_ops), "extra_ops")
+        self._watched = [self._extra_ops, *_watch(config.global_config, "global_config")]
+        self._watched += (
+            found for o in overrides if o.label in in_force for found in _watch(o.config, o.label)
+        )
+        self._derived: dict[Hashable, ModuleQuantizerConfig] = {}
+        self._levels: dict[int, tuple[bool, bool, int]] = {}
+
+        # The module specs are for the very modules that a selector matches, and not for their children.
+        matched = {m: each.config for each in overrides for m in each.matches if winners[m] is each}
+        self._selected = {name: own for name, m in modules.items() if (own := matched.get(m))}
+        self._states = {
+            id(tensor): (name, attribute)
+            for name, own in self._selected.items()
+            for attribute, tensor in chain(modules[name]._parameters.items(), modules[name]._buffers.items())
+            # A buffer is left out of "*", since its module may be updating it.
+            if attribute in own.module_state_spec
+            or (ALL in own.module_state_spec and isinstance(tensor, nn.Parameter))
+        }
+
         scheduled = config.global_config is not None and config.global_config.qat_schedule is not None
         for label, own, matches in overrides:
             if label not in in_force:
@@ -60,8 +98,57 @@ class ModuleConfigs(dict[str, ModuleQuantizerConfig | None]):
         """Whether a selector names this module, and not just something around it."""
         return self[module] is not self[module.rpartition(".")[0]]
 
-    def schedule_of(self, module: str) -> QATSchedule | None:
-        return None if (config := self[module]) is None else config.qat_schedule
+    def for_op(self, module: str, function: str, name: str) -> OpConfig:
+        """For a call of a torch function. Its name beats its type, which beats the module's own specs."""
+        if (config := self[module]) is None:
+            return OpConfig(None)
+        types = canonical(function), *([OP_SCHEMAS[function].kind] if function in OP_SCHEMAS else [])
+        is_extra = (key := self._extra_ops.first_of(*types)) is not None and self._extra_ops[key] is None
+        by_name: Any = config.op_name_config
+        by_type: Any = config.op_type_config
+        found = (by_type, by_type.first_of(*types)), (by_name, by_name.last_matching(name))
+        named = [(level, entries[key]) for level, (entries, key) in enumerate(found, 1) if key is not None]
+        if not named:
+            return OpConfig(config, False, is_extra)
+        level, own = named[-1]
+        return OpConfig(own and self._derive(config, False, level, id(own), **dict(own)), True, True)
+
+    def wanted_types(self, module: str) -> list[str]:
+        """The types of op that are named for this module."""
+        return [] if (config := self[module]) is None else [*self._extra_ops, *config.op_type_config]
+
+    def has_edge_specs(self, module: str) -> bool:
+        own = self._selected.get(module)
+        return own is not None and bool(own.module_input_spec or own.module_output_spec)
+
+    def module_spec(self, module: str, role: str, key: int | str) -> ModuleSpec | None:
+        """The module's entry for one "input", "output" or "state" of its own, if it has one."""
+        if (own := self._selected.get(module)) is None:
+            return None
+        entries: Entries = getattr(own, f"module_{role}_spec")
+        if (key := entries.first_of(key, ALL)) is None:
+            return None
+        return ModuleSpec(entries[key], self._derive(own, True, 0, None))
+
+    def state_spec(self, tensor: Tensor | None) -> ModuleSpec | None:
+        """The same for a parameter or buffer, under any of its names."""
+        module, attribute = self._states.get(id(tensor), (None, ""))
+        return None if tensor is None or module is None else self.module_spec(module, "state", attribute)
+
+    def rank(self, config: ModuleQuantizerConfig) -> tuple[bool, bool, int]:
+        """Where two specs meet: a module's beats any op's, then a selector's wins, then a named op's."""
+        return self._levels.get(id(config), (False, config != self.global_config, 0))
+
+    def _derive(
+        self, base: ModuleQuantizerConfig, of_module: bool, level: int, source: Hashable, **specs: Any
+    ) -> ModuleQuantizerConfig:
+        if (key := (id(base), source)) not in self._derived:
+            derived = self._derived[key] = ModuleQuantizerConfig.model_construct(**dict(base) | specs)
+            self._levels[id(derived)] = of_module, base != self.global_config, level
+        return self._derived[key]
+
+    def unused_entries(self) -> list[str]:
+        return [warning for entries in self._watched for warning in entries.unused()]
 
     def idle_overrides(self, quantized: Iterable[str]) -> list[str]:
         """Those that have specs and are in force, but on none of these modules."""
@@ -69,6 +156,19 @@ class ModuleConfigs(dict[str, ModuleQuantizerConfig | None]):
             label for name, label in self._labels.items() if (own := self[name]) and own._has_specs()
         }
         return sorted(with_specs - {self._labels.get(name) for name in quantized})
+
+
+def _watch(config: Any, label: str) -> Iterator[Entries]:
+    """Has the config's dicts note their use. Of an op's specs, only an index is sure to be meant."""
+    for field in ("op_input_spec", "op_output_spec", "op_type_config", "op_name_config", *MODULE_SPECS):
+        if hasattr(config, field):
+            entries = vars(config)[field] = Entries(getattr(config, field), f"{label}.{field}")
+            yield entries
+            if field in ("op_input_spec", "op_output_spec"):
+                entries.get(ALL)
+            elif field not in MODULE_SPECS:
+                for key, own in entries.items():
+                    yield from _watch(own, f"{entries.label}[{key!r}]")
 
 
 def _by_type(config: QuantizerConfig, modules: Iterable[nn.Module]) -> Iterator[_Override]:
@@ -97,14 +197,14 @@ def _spellings(kind: type) -> list[str]:
 
 def _by_name(config: QuantizerConfig, modules: dict[str, nn.Module]) -> Iterator[_Override]:
     for pattern, override in config.module_name_configs.items():
-        matches = [module for name, module in modules.items() if re.fullmatch(pattern, name)]
+        matches = [modules[name] for name in matching(pattern, modules)]
         if not matches:
             hint = suggestion(pattern, filter(None, modules))
             raise ValueError(f"module_name_configs: {pattern!r} matches no module's whole name{hint}")
         yield _Override(f"module_name_configs[{pattern!r}]", override, matches)
 
 
-def _check_parameter_names(configs: list[ModuleQuantizerConfig], model: nn.Module) -> None:
+def _check_parameter_names(configs: list[Any], model: nn.Module) -> None:
     known = {"weight"}  # the default names it, whatever the model
     for module in model.modules():
         # A TorchScript module's tables have keys(), but cannot be iterated.
@@ -112,13 +212,6 @@ def _check_parameter_names(configs: list[ModuleQuantizerConfig], model: nn.Modul
         known.update(getattr(module, "parametrizations", ()))
     for config in configs:
         for name in config.op_state_spec:
-            if name != "*" and name not in known:
+            if name != ALL and name not in known:
                 hint = suggestion(name.rpartition(".")[2], sorted(known))
                 raise ValueError(f"op_state_spec: no module has a parameter or buffer called {name!r}{hint}")
-
-
-def _absent_indices(configs: list[ModuleQuantizerConfig]) -> Iterator[str]:
-    for field, last in _LAST_INDEX.items():
-        keys = {key for config in configs for key in getattr(config, field)}
-        if absent := sorted(key for key in keys - {"*"} if key > last):
-            yield f"{field} has an entry for {absent[0]}, but no built-in op has an index above {last}"

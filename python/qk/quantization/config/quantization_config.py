@@ -3,29 +3,23 @@
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import IO, Any, ClassVar
 
 from pydantic import Field, field_validator, model_validator
 from torch import nn
 
 from qk.quantization._settings import Choice, Settings, key_error
-from qk.quantization.config import _yaml
-from qk.quantization.config._schedule import QATSchedule
-from qk.quantization.spec import (
-    PerBlockGranularity,
-    PerChannelGranularity,
-    QuantizationGranularity,
-    QuantizationSpec,
-    default_activation_quantization_spec,
-    default_weight_quantization_spec,
+from qk.quantization.config import _keys, _yaml
+from qk.quantization.config._module_config import (
+    MODULE_SPECS,
+    ModuleQuantizerConfig,
+    OpQuantizerConfig,
+    each_to_dict,
 )
 
-_ALL = "*"
-
-_Indexed = dict[int | str, QuantizationSpec | None]
 _Selector = str | type[nn.Module]
+_SELECTORS = ("module_type_configs", "module_name_configs")
 
 
 class ExecutionMode(Choice):
@@ -33,73 +27,6 @@ class ExecutionMode(Choice):
 
     GRAPH = "graph"
     EAGER = "eager"
-
-
-class _ModulePresets:
-    """Symmetric weights, with activations left float. An omitted axis is each op's natural one."""
-
-    def w8(self, *, axis: int | None = None) -> ModuleQuantizerConfig:
-        """int8 weights, per channel."""
-        return self._weights("int8", PerChannelGranularity(axis=axis))
-
-    def w4(self, *, axis: int | None = None) -> ModuleQuantizerConfig:
-        """int4 weights, per channel."""
-        return self._weights("int4", PerChannelGranularity(axis=axis))
-
-    def w4_per_block(self, *, block_size: int = 32, axis: int | None = None) -> ModuleQuantizerConfig:
-        """int4 weights, in blocks along the input dimension."""
-        return self._weights("int4", PerBlockGranularity(axis=axis, block_size=block_size))
-
-    def _weights(self, dtype: Any, granularity: QuantizationGranularity) -> ModuleQuantizerConfig:
-        weight = QuantizationSpec(dtype=dtype, granularity=granularity)
-        return ModuleQuantizerConfig(
-            op_input_spec={_ALL: None}, op_output_spec={_ALL: None}, op_state_spec={"weight": weight}
-        )
-
-
-class ModuleQuantizerConfig(Settings):
-    """The specs for the ops in a module and its children.
-
-    An omitted dict takes the default. Within a dict, `"*"` stands for every tensor not named; a tensor with
-    no entry, or with None, stays float. So does every tensor if the dict itself is None.
-
-    Args:
-        op_input_spec: By an input's index. The default is int8, symmetric, per tensor.
-        op_output_spec: By an output's index, with the same default.
-        op_state_spec: By a parameter's name. The default is int8, symmetric, per channel, for "weight".
-    """
-
-    _UNSUPPORTED = dict.fromkeys(
-        ["op_type_config", "op_name_config", "module_input_spec", "module_output_spec", "module_state_spec"]
-    )
-    presets: ClassVar[_ModulePresets] = _ModulePresets()
-
-    op_input_spec: _Indexed = Field(default={_ALL: default_activation_quantization_spec()})
-    op_output_spec: _Indexed = Field(default={_ALL: default_activation_quantization_spec()})
-    op_state_spec: dict[str, QuantizationSpec | None] = Field(
-        default={"weight": default_weight_quantization_spec()}
-    )
-    qat_schedule: QATSchedule | None = None
-
-    @field_validator("op_input_spec", "op_output_spec", mode="before")
-    @classmethod
-    def _read_indexed(cls, specs: Any) -> Any:
-        return _read_specs(specs, _index, example=_ALL)
-
-    @field_validator("op_state_spec", mode="before")
-    @classmethod
-    def _read_named(cls, specs: Any) -> Any:
-        return _read_specs(specs, str, example="weight")
-
-    def _has_specs(self, weights: bool = True) -> bool:
-        activations = [*self.op_input_spec.values(), *self.op_output_spec.values()]
-        return any(activations) or (weights and any(self.op_state_spec.values()))
-
-    def _to_dict(self) -> dict[str, Any]:
-        fields = {name: _each_to_dict(value) for name, value in self if name != "qat_schedule"}
-        if self.qat_schedule is not None:
-            fields["qat_schedule"] = self.qat_schedule.model_dump(exclude_none=True)
-        return fields
 
 
 class _Presets:
@@ -135,9 +62,11 @@ class QuantizerConfig(Settings):
         execution_mode: "graph" or "eager".
         quantize_bias: Round biases in training as the integer model will.
         save_codes: Hold codes in place of floats for the backward pass, as `qk.save_codes()` does.
+        extra_ops: Types of op to quantize besides the mode's own, such as "embedding", "matmul" or "sub".
+        preserved_attributes: The model's attributes that graph mode is to give the models that it builds.
     """
 
-    _UNSUPPORTED = dict.fromkeys(["preserved_attributes", "kv_cache_quant_configs"])
+    _UNSUPPORTED = dict.fromkeys(["kv_cache_quant_configs"])
     presets: ClassVar[_Presets] = _Presets()
 
     global_config: ModuleQuantizerConfig | None = Field(default_factory=lambda: ModuleQuantizerConfig())
@@ -146,18 +75,35 @@ class QuantizerConfig(Settings):
     execution_mode: ExecutionMode = ExecutionMode.GRAPH
     quantize_bias: bool = False
     save_codes: bool = True
+    extra_ops: tuple[str, ...] = Field(default=(), kw_only=True)
+    preserved_attributes: tuple[str, ...] = Field(default=(), kw_only=True)
 
     _read_mode = field_validator("execution_mode", mode="before")(lambda mode: ExecutionMode(mode))
 
-    @field_validator("module_type_configs", mode="before")
+    @field_validator(*_SELECTORS, mode="before")
     @classmethod
-    def _read_types(cls, configs: Any) -> Any:
-        return {} if configs is None else _read_keys(configs, type_name)
+    def _read_selectors(cls, configs: Any, info: Any) -> Any:
+        return _keys.read_keys(
+            configs, _keys.type_name if info.field_name == _SELECTORS[0] else _keys.pattern
+        )
 
-    @field_validator("module_name_configs", mode="before")
+    @field_validator("extra_ops", "preserved_attributes", mode="before")
     @classmethod
-    def _read_names(cls, configs: Any) -> Any:
-        return {} if configs is None else _read_keys(configs, _pattern)
+    def _read_list(cls, names: Any) -> Any:
+        if isinstance(names, str):
+            raise ValueError(f"expected a list of names, as in [{names!r}]")
+        return () if names is None else names
+
+    _read_ops = field_validator("extra_ops")(lambda ops: tuple(map(_keys.op_type, ops)))
+
+    @field_validator("global_config")
+    @classmethod
+    def _check_global(cls, config: ModuleQuantizerConfig | None) -> ModuleQuantizerConfig | None:
+        for field in MODULE_SPECS:
+            if config is not None and getattr(config, field):
+                message = f'{field} is for a selected module. Select one by type or name; "" names the model'
+                raise key_error(field, message)
+        return config
 
     def set_execution_mode(self, mode: str) -> QuantizerConfig:
         """Like the other setters, it changes this config and returns it."""
@@ -171,12 +117,10 @@ class QuantizerConfig(Settings):
     def set_module_type(
         self, module_type: _Selector, config: ModuleQuantizerConfig | None
     ) -> QuantizerConfig:
-        self.module_type_configs = _with_last(self.module_type_configs, type_name(module_type), config)
-        return self
+        return self._select(module_type_configs={_keys.type_name(module_type): config})
 
     def set_module_name(self, module_name: str, config: ModuleQuantizerConfig | None) -> QuantizerConfig:
-        self.module_name_configs = _with_last(self.module_name_configs, _pattern(module_name), config)
-        return self
+        return self._select(module_name_configs={_keys.pattern(module_name): config})
 
     def without(self, *targets: _Selector | Iterable[_Selector]) -> QuantizerConfig:
         """Leaves these classes and module names float."""
@@ -190,16 +134,28 @@ class QuantizerConfig(Settings):
         return self._override(selectors, self.global_config).set_global(None)
 
     def _override(self, selectors: list[_Selector], config: ModuleQuantizerConfig | None) -> QuantizerConfig:
-        changed = self.model_copy()  # a bad selector must leave this one as it was
+        new = QuantizerConfig()  # a bad selector must leave this one as it was
         for selector in selectors:
             own = config and config.model_copy()
             if isinstance(selector, str):
-                changed.set_module_name(selector, own)
+                new.set_module_name(selector, own)
             else:
-                changed.set_module_type(selector, own)
-        self.module_type_configs = changed.module_type_configs
-        self.module_name_configs = changed.module_name_configs
+                new.set_module_type(selector, own)
+        return self._select(**{field: getattr(new, field) for field in _SELECTORS})
+
+    def _select(self, **selectors: Any) -> QuantizerConfig:
+        """Puts these last. Only they are validated, so that a call costs the same however many there are."""
+        new = QuantizerConfig(global_config=None, **selectors)
+        for field in selectors:
+            for key, config in getattr(new, field).items():
+                getattr(self, field).pop(key, None)
+                getattr(self, field)[key] = config
         return self
+
+    def __copy__(self) -> QuantizerConfig:
+        copied = super().__copy__()
+        vars(copied).update({field: dict(getattr(self, field)) for field in _SELECTORS})
+        return copied
 
     @classmethod
     def from_dict(cls, config_dict: Mapping[str, Any]) -> QuantizerConfig:
@@ -217,9 +173,9 @@ class QuantizerConfig(Settings):
         fields = {
             "execution_mode": config.execution_mode.value,
             **config.model_dump(include={"quantize_bias", "save_codes"}, exclude_defaults=True),
+            **{name: list(value) for name, value in config if value and isinstance(value, tuple)},
             "global_config": config.global_config and config.global_config._to_dict(),
-            "module_type_configs": _each_to_dict(config.module_type_configs),
-            "module_name_configs": _each_to_dict(config.module_name_configs),
+            **{field: each_to_dict(getattr(config, field)) for field in _SELECTORS},
         }
         return {"quantization_config": {name: value for name, value in fields.items() if value != {}}}
 
@@ -231,7 +187,7 @@ class QuantizerConfig(Settings):
         """A copy that is validated afresh, since the dicts in a config can be edited in place."""
 
         def unpacked(value: Any) -> Any:
-            if isinstance(value, dict | QuantizerConfig | ModuleQuantizerConfig):
+            if isinstance(value, dict | QuantizerConfig | ModuleQuantizerConfig | OpQuantizerConfig):
                 return {key: unpacked(item) for key, item in dict(value).items()}
             return value
 
@@ -251,68 +207,7 @@ class _Document(Settings):
         return data
 
 
-def type_name(selector: object) -> str:
-    """A class's full name. A name stays a name: looking it up could import something."""
-    if isinstance(selector, type) and issubclass(selector, nn.Module):
-        return f"{selector.__module__}.{selector.__qualname__}"
-    if isinstance(selector, str) and selector:
-        return selector
-    raise ValueError(f"expected a subclass of torch.nn.Module or its name, not {selector!r}")
-
-
-def _pattern(selector: object) -> str:
-    # The children of a Sequential have numbers for names.
-    if isinstance(selector, bool) or not isinstance(selector, str | int):
-        raise ValueError(f"expected a regular expression for a module's name, not {selector!r}")
-    try:
-        return re.compile(str(selector)).pattern
-    except (re.error, OverflowError, RecursionError) as error:
-        raise ValueError(
-            f"{selector!r} is not a regular expression ({error}); '.*' matches any text"
-        ) from None
-
-
-def _index(key: object) -> int | str:
-    if key == _ALL:
-        return _ALL
-    if not str(key).isdecimal():
-        raise ValueError(f"expected an index such as 0, or '*' for all, not {key!r}")
-    return int(str(key))
-
-
-def _read_specs(specs: Any, read_key: Callable[[Any], Any], example: str) -> Any:
-    if specs is None:
-        return {_ALL: None}
-    fields = QuantizationSpec.model_fields
-    if isinstance(specs, QuantizationSpec) or (isinstance(specs, Mapping) and fields.keys() & specs):
-        raise ValueError(f"a spec needs a key that says which tensor it is for, as in {{{example!r}: spec}}")
-    return _read_keys(specs, read_key)
-
-
-def _read_keys(mapping: Any, read_key: Callable[[Any], Any]) -> Any:
-    if not isinstance(mapping, Mapping):
-        return mapping
-    result = {}
-    for key, value in mapping.items():
-        try:
-            name = read_key(key)
-        except ValueError as error:
-            raise key_error(key, str(error)) from None
-        if name in result:
-            raise key_error(key, f"{name!r} is given twice")
-        result[name] = value
-    return result
-
-
-def _with_last(configs: dict[str, Any], key: str, config: ModuleQuantizerConfig | None) -> dict[str, Any]:
-    return {name: old for name, old in configs.items() if name != key} | {key: config}
-
-
 def _flatten(targets: Iterable[Any]) -> list[_Selector]:
     return [
         one for target in targets for one in (target if isinstance(target, list | tuple | set) else [target])
     ]
-
-
-def _each_to_dict(mapping: Mapping[Any, Any]) -> dict[Any, Any]:
-    return {key: None if value is None else value._to_dict() for key, value in mapping.items()}

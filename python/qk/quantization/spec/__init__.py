@@ -3,6 +3,11 @@
 See docs/reference/configs.md and docs/guides/plugins.md.
 """
 
+from qk.quantization.spec.clipping import (
+    HistogramQParamsCalculator,
+    MSERangeCalculator,
+    PercentileRangeCalculator,
+)
 from qk.quantization.spec.fake_quantize import FakeQuantizeImplBase
 from qk.quantization.spec.granularity import (
     PerBlockGranularity,
@@ -11,6 +16,7 @@ from qk.quantization.spec.granularity import (
     PerTokenGranularity,
     QuantizationGranularity,
 )
+from qk.quantization.spec.learned import LearnedQParamsCalculator
 from qk.quantization.spec.qparams_calculator import (
     DynamicQParamsCalculator,
     GlobalMinMaxQParamsCalculator,
@@ -33,12 +39,16 @@ __all__ = [
     "DynamicQParamsCalculator",
     "FakeQuantizeImplBase",
     "GlobalMinMaxQParamsCalculator",
+    "HistogramQParamsCalculator",
+    "LearnedQParamsCalculator",
+    "MSERangeCalculator",
     "MinMaxRangeCalculator",
     "MovingAverageQParamsCalculator",
     "PerBlockGranularity",
     "PerChannelGranularity",
     "PerTensorGranularity",
     "PerTokenGranularity",
+    "PercentileRangeCalculator",
     "QParamsCalculatorBase",
     "QuantizationGranularity",
     "QuantizationScheme",

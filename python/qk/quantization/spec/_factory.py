@@ -7,7 +7,10 @@ from functools import partial
 from typing import Any
 
 from qk.quantization.spec._formats import FormatQuantizer
+from qk.quantization.spec.clipping import HistogramQParamsCalculator, can_pool
 from qk.quantization.spec.fake_quantize import FakeQuantizeImplBase
+from qk.quantization.spec.granularity import PerTensorGranularity
+from qk.quantization.spec.learned import LearnedQParamsCalculator, LearnedQuantizer
 from qk.quantization.spec.qparams_calculator import (
     DynamicQParamsCalculator,
     MovingAverageQParamsCalculator,
@@ -29,9 +32,13 @@ def placed(spec: QuantizationSpec, constant: bool, *axes: int | None) -> Quantiz
     granularity, chosen = spec.granularity._placed(*axes), spec.qparam_calculator_cls
     splits_batch = not constant and granularity._splits_batch()
     if isinstance(chosen, str):
-        chosen = StaticQParamsCalculator if constant else MovingAverageQParamsCalculator
+        pools = can_pool(spec.range_calculator_cls, isinstance(granularity, PerTensorGranularity))
+        chosen = HistogramQParamsCalculator if pools else MovingAverageQParamsCalculator
+        chosen = StaticQParamsCalculator if constant else chosen
         chosen = DynamicQParamsCalculator if splits_batch else chosen
-    elif splits_batch and issubclass(chosen, RunningRangeMixin | StaticQParamsCalculator):
+    elif splits_batch and issubclass(
+        chosen, RunningRangeMixin | StaticQParamsCalculator | LearnedQParamsCalculator
+    ):
         raise ValueError(
             f"{chosen.__name__} keeps a scale from one batch for the next, but with {granularity} the "
             'groups of an activation belong to one batch. Use qparam_calculator_cls="dynamic"'
@@ -56,7 +63,8 @@ def make_quantizer(
 
     extras, target = spec._extra_fields(), "weight" if is_weight else "activation"
     shared: dict[str, Any] = {field: getattr(spec, field) for field in _SHARED_FIELDS} | extras
-    ranges = spec.range_calculator_cls(granularity=spec.granularity, quantization_target=target, **extras)
+    options = extras | ({"percentile": share} if (share := spec._own("percentile")) else {})
+    ranges = spec.range_calculator_cls(granularity=spec.granularity, quantization_target=target, **options)
     calculator_cls: Any = DynamicQParamsCalculator if spec._own("format") else spec.qparam_calculator_cls
     calculator = calculator_cls(
         **shared, qscheme=spec.qscheme, range_calculator=ranges, float_range=spec.float_range
@@ -64,6 +72,8 @@ def make_quantizer(
     build: Any = spec.fake_quantize_cls
     if spec._block_format():
         build = partial(FormatQuantizer, _axes=(channel_axis, reduction_axis))
+    elif isinstance(calculator, LearnedQParamsCalculator):
+        build = LearnedQuantizer
     quantizer: FakeQuantizeImplBase = build(
         **shared, qparams_calculator=calculator, n_bits=spec.n_bits, _role=(spec, name, is_weight, fixed)
     )

@@ -42,7 +42,9 @@ class FormatQuantizer(FakeQuantizeImplBase):
     def __init__(self, *args: Any, _axes: tuple[int | None, int | None], **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if not self._stages.fused:
-            raise ValueError(f"cannot quantize {self.name!r}: {self.spec} takes no plug-ins")
+            raise ValueError(
+                f"cannot quantize {self.name!r}: {self.spec} takes no plug-in, and no range but minmax"
+            )
         format = self.spec._block_format()
         assert format is not None
         self._format = format

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,6 +26,20 @@ def spread(values: Tensor, format: AffineFormat, x: Tensor) -> Tensor:
         if block > 1 and values.shape[dim] > 1:
             values = values.repeat_interleave(block, dim).narrow(dim, 0, x.shape[dim])
     return values
+
+
+def as_rows(format: AffineFormat, x: Tensor) -> Tensor:
+    """One row for each group. NaN fills out a short block."""
+    counts = group_shape(format, x)
+    blocks = format.block_size or [1 if dim == format.axis else -1 for dim in range(x.dim())]
+    sizes = [size if block == -1 else min(block, size) for size, block in zip(x.shape, blocks, strict=True)]
+    padding = [
+        pad for dim in reversed(range(x.dim())) for pad in (0, counts[dim] * sizes[dim] - x.shape[dim])
+    ]
+    if any(padding):
+        x = torch.nn.functional.pad(x, padding, value=torch.nan)
+    x = x.reshape([each for pair in zip(counts, sizes, strict=True) for each in pair])
+    return x.permute([*range(0, x.dim(), 2), *range(1, x.dim(), 2)]).reshape(math.prod(counts), -1)
 
 
 def per_group(value: Any, shape: Sequence[int], device: torch.device, what: str) -> Tensor:

@@ -22,7 +22,8 @@ _EPS = torch.finfo(torch.float32).eps
 
 def reads_whole_tensor(calculator: QParamsCalculatorBase) -> bool:
     """Whether observing a tensor's least and greatest values may differ from observing all of it."""
-    own_range = replaces(type(calculator.range_calculator), "generate_min_max")
+    ranges = type(calculator.range_calculator)
+    own_range = replaces(ranges, "generate_min_max") or not ranges._IN_KERNEL
     return own_range or replaces(type(calculator), "compute_qparams")
 
 
@@ -39,10 +40,12 @@ def stages_for(calculator: QParamsCalculatorBase, rounder: type, dynamic: bool) 
 
 
 def find_range(module: Any, x: Tensor, step: Step) -> tuple[Tensor, Tensor]:
-    ranges, shape = module.qparams_calculator.range_calculator, group_shape(step.format, x)
+    calculator, shape = module.qparams_calculator, group_shape(step.format, x)
     if not is_traced():
         module._group_shape = shape
-    return returned_range(ranges.generate_min_max(x), shape, x.device, ranges, "generate_min_max")
+    return returned_range(
+        calculator._find_range(x), shape, x.device, calculator.range_calculator, "generate_min_max"
+    )
 
 
 def round_by_plugin(

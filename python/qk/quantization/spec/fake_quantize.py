@@ -42,6 +42,7 @@ class FakeQuantizeImplBase(Registry, FakeQuantModule):
     qparams_calculator: QParamsCalculatorBase
     relu = False
 
+    _learns = False  # the optimizer trains its scale
     _always_observes = True  # its observer was switched on by hand or for calibration, and not for training
     # The Quantizer sets these two. No Quantizer drives a copy, so a copy has neither.
     _progress: Progress | None = None
@@ -165,9 +166,13 @@ class FakeQuantizeImplBase(Registry, FakeQuantModule):
 
     def _forget(self) -> None:
         """The next batch will be the first. Until then the scale and zero point stay."""
+        self.qparams_calculator._forget()
         if self._stages.rule.keeps_range:
             self.min_val.fill_(torch.inf)
             self.max_val.fill_(-torch.inf)
+
+    def _settle(self) -> None:
+        """Brings `scale` up to date with the optimizer."""
 
     def _unclipped(self) -> Interval | None:
         """The values that it passes without clipping, over all of its groups. None until it has a range."""
@@ -176,7 +181,7 @@ class FakeQuantizeImplBase(Registry, FakeQuantModule):
         return span(*((end - self.zero_point) * self.scale for end in (self.quant_min, self.quant_max)))
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_progress": None, "_data_range": None}
+        return {**super().__getstate__(), "_progress": None, "_data_range": None}
 
     def _is_bare(self) -> bool:
         return type(self) is FakeQuantizeImplBase and not self.relu and super()._is_bare()

@@ -55,6 +55,7 @@ class QParamsCalculatorBase(Registry, nn.Module):
         element = first_that_holds(quant_min, quant_max, (dtype, target_dtype)) or ELEMENT_TYPES[torch.int32]
         format = AffineFormat(element, quant_min, quant_max, midpoint, *granularity._outline(), divide=True)
         self._step = Step(format, self._UPDATE, range_min=float_range[0], range_max=float_range[1])
+        range_calculator._format = format
 
     def compute_qparams(self, tensor: Tensor, min_val: Tensor, max_val: Tensor) -> tuple[Tensor, Tensor]:
         """The scale and zero point for this range, by the spec's scheme.
@@ -63,6 +64,12 @@ class QParamsCalculatorBase(Registry, nn.Module):
         """
         low, high = torch.broadcast_tensors(min_val, max_val)
         return qparams_of(low, high, self._step.format)
+
+    def _find_range(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.range_calculator.generate_min_max(x)
+
+    def _forget(self) -> None:
+        """Clears what it keeps of earlier batches, besides the range."""
 
 
 class StatelessQParamsCalculatorBase(QParamsCalculatorBase):

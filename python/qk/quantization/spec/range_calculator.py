@@ -25,6 +25,9 @@ class RangeCalculatorBase(Registry, nn.Module, ABC):
 
     REGISTRY: ClassVar[dict[str, Any]] = {}
     _NOT_CALLED: ClassVar = dict.fromkeys(["forward", "_generate_min_max"], "generate_min_max")
+    _IN_KERNEL: ClassVar = True  # unless a plug-in replaces `generate_min_max`
+
+    _format: AffineFormat  # that the range is for, from the qparams calculator
 
     def __init__(
         self, granularity: QuantizationGranularity, quantization_target: str = "weight", **kwargs: Any
@@ -40,11 +43,14 @@ class RangeCalculatorBase(Registry, nn.Module, ABC):
 
         Here they are the extremes of the finite values, or (+inf, -inf) for a group that has none.
         """
-        axis, blocks = self.granularity._layout(tensor.dim(), self.quantization_target == "weight")
-        format = AffineFormat.of(torch.int8, axis=axis, block_size=blocks)
+        format = self._groups(tensor)
         observe(tensor, Step(format), state := State.unobserved(format.groups(tensor) or (1,), tensor.device))
         shape = group_shape(format, tensor)
         return state.min_val.view(shape), state.max_val.view(shape)
+
+    def _groups(self, tensor: Tensor) -> AffineFormat:
+        axis, blocks = self.granularity._layout(tensor.dim(), self.quantization_target == "weight")
+        return AffineFormat.of(torch.int8, axis=axis, block_size=blocks)
 
 
 @RangeCalculatorBase.register("minmax")

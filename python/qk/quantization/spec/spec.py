@@ -24,6 +24,7 @@ from qk._text import look_up
 from qk.quantization._settings import Value, as_number, key_error
 from qk.quantization.spec import _format_fields
 from qk.quantization.spec._registry import Registry
+from qk.quantization.spec.clipping import PercentileRangeCalculator
 from qk.quantization.spec.fake_quantize import FakeQuantizeImplBase
 from qk.quantization.spec.granularity import (
     PerChannelGranularity,
@@ -31,6 +32,7 @@ from qk.quantization.spec.granularity import (
     QuantizationGranularity,
     _read_granularity,
 )
+from qk.quantization.spec.learned import LearnedQParamsCalculator
 from qk.quantization.spec.qparams_calculator import QParamsCalculatorBase
 from qk.quantization.spec.qscheme import QuantizationScheme
 from qk.quantization.spec.range_calculator import MinMaxRangeCalculator, RangeCalculatorBase
@@ -45,7 +47,7 @@ _DTYPES = {
     "float4_e2m1fn": torch.float4_e2m1fn_x2,
 }
 # A subclass that is older than one of these fields may have one of its own by that name.
-_NEWER = {"rounding", "divide", "format", "qformulation", "scale_dtype"}
+_NEWER = {"rounding", "divide", "format", "qformulation", "scale_dtype", "percentile"}
 _PLUGINS: dict[str, type[Registry]] = {
     "qparam_calculator_cls": QParamsCalculatorBase,
     "range_calculator_cls": RangeCalculatorBase,
@@ -62,10 +64,10 @@ class QuantizationSpec(Value):
         dtype: int2, uint2, int4, uint4, int8, uint8 or int16, or float8_e4m3fn, float8_e5m2 or
             float4_e2m1fn_x2, as a torch dtype or its name.
         float_range: A `(min, max)` to use in place of the observed one. Either end may be None.
-        qparam_calculator_cls: "static", "moving_average", "global_minmax", "dynamic" or a plug-in. The
-            default is static for weights and a moving average for activations, or dynamic where their
-            groups change with the batch.
-        range_calculator_cls: "minmax" or a plug-in.
+        qparam_calculator_cls: "static", "moving_average", "global_minmax", "histogram", "dynamic", "learned"
+            or a plug-in. The default is static for weights. For activations it is a moving average, a
+            histogram where the range calculator can read one, or dynamic where groups change with the batch.
+        range_calculator_cls: "minmax", "percentile", "mse" or a plug-in.
         fake_quantize_cls: "default" or a plug-in.
         rounding: How a value between two steps is rounded: any of the ops' six modes.
         divide: Divide by the scale, as ONNX does. Otherwise multiply by its reciprocal, as torch does.
@@ -73,6 +75,7 @@ class QuantizationSpec(Value):
         qformulation: "zp" counts integers from a zero point, and "minval" from the range's least value.
         scale_dtype: None, or float8_e8m0fnu for a float dtype with scales that are powers of two. float4
             always has those.
+        percentile: For that range calculator, in place of 99.99.
 
     The fields that a subclass adds are passed to the constructors of the three classes.
     """
@@ -93,6 +96,9 @@ class QuantizationSpec(Value):
         default="zp", kw_only=True
     )
     scale_dtype: Annotated[torch.dtype | None, BeforeValidator(_format_fields.read_scale_dtype)] = Field(
+        default=None, kw_only=True
+    )
+    percentile: Annotated[Annotated[float, Field(gt=50, le=100)] | None, BeforeValidator(as_number)] = Field(
         default=None, kw_only=True
     )
 
@@ -129,6 +135,19 @@ class QuantizationSpec(Value):
         if self._own("format") and (others := [name for name in self._changed_fields() if name != "format"]):
             raise key_error(others[0], f"{others[0]} cannot be set beside format, which says how to round")
         self._block_format()
+        return self
+
+    @model_validator(mode="after")
+    def _check_calculators(self) -> QuantizationSpec:
+        if self._own("percentile") and not issubclass(self.range_calculator_cls, PercentileRangeCalculator):
+            raise key_error("percentile", 'percentile needs range_calculator_cls="percentile"')
+        chosen = self.qparam_calculator_cls
+        has_own_rounding = self._block_format() or self.fake_quantize_cls is not FakeQuantizeImplBase
+        if has_own_rounding and isinstance(chosen, type) and issubclass(chosen, LearnedQParamsCalculator):
+            raise key_error(
+                "qparam_calculator_cls",
+                "a learned scale needs qk's own rounding, to integers with a zero point",
+            )
         return self
 
     def _own(self, name: str) -> Any:

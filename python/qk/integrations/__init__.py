@@ -1,0 +1,1 @@
+"""Callbacks for training libraries, which only these modules import. See docs/guides/trainers.md."""
