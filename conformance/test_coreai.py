@@ -24,9 +24,38 @@ def imports_from(package):
 THEIRS, OURS = imports_from("coreai_opt"), imports_from("qk")
 
 
-def make_model():
+def make_mlp():
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 4))
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.a, self.b, self.norm = nn.Linear(16, 16), nn.Linear(16, 16), nn.LayerNorm(16)
+
+    def forward(self, x):
+        y = self.norm(self.a(x) + x)
+        return self.b(y.sin() * y.cos())
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table, self.fc = nn.Embedding(8, 16), nn.Linear(16, 16)
+
+    def forward(self, x):
+        keys = self.table(x[:, :8].argmax(1)).sin()
+        return (self.fc(x) - x) @ keys.T
+
+
+def make_cnn(*middle):
+    """It has no op that shares a quantizer, which coreai-opt would have observe the tensor twice."""
+    torch.manual_seed(0)
+    first, last = nn.Conv2d(1, 4, 3, padding=1, bias=not middle), nn.Conv2d(4, 4, 3)
+    return nn.Sequential(nn.Unflatten(1, (1, 4, 4)), first, *middle, nn.ReLU(), last)
 
 
 def batches(count):
@@ -35,7 +64,7 @@ def batches(count):
     return [torch.randn(8, 16, generator=generator) * (1 + step) + 0.5 for step in range(count)]
 
 
-def train(api, config):
+def train(api, config, make_model):
     """Every output and gradient, by name."""
     model, (example, *data) = make_model(), batches(STEPS + 1)
     parameters = dict(model.named_parameters())
@@ -55,8 +84,8 @@ def train(api, config):
     return record | {"trained": prepared(example).detach()}
 
 
-def assert_in_step(make_config):
-    ours, theirs = (train(api, make_config(api)) for api in (OURS, THEIRS))
+def assert_in_step(make_config, make_model=make_mlp):
+    ours, theirs = (train(api, make_config(api), make_model) for api in (OURS, THEIRS))
     for name, expected in theirs.items():
         torch.testing.assert_close(
             ours[name], expected, rtol=0, atol=0, msg=lambda why, at=name: f"{at}: {why}"
@@ -145,6 +174,74 @@ def test_one_plugin_for_both():
         return scheduled(api, activations, api.default_weight_quantization_spec())
 
     assert_in_step(make_config)
+
+
+both_modes = pytest.mark.parametrize("mode", ["eager", "graph"])
+
+
+def test_convolutions_in_graph_mode():
+    def make_config(api):
+        weights = api.default_weight_quantization_spec()
+        return scheduled(api, api.QuantizationSpec(), weights).set_execution_mode("graph")
+
+    assert_in_step(make_config, make_cnn)
+
+
+def test_a_folded_batch_norm_in_graph_mode():
+    """The two unfold in different places, so their sums round differently.
+
+    The gain is frozen, since only coreai-opt gives it a gradient through the choice of the grid.
+    """
+
+    def make_model():
+        norm = nn.BatchNorm2d(4)
+        norm.weight.requires_grad_(False).copy_(torch.tensor([0.5, -1, 1.5, 2]))
+        return make_cnn(norm)
+
+    ours, theirs = (train(api, api.QuantizerConfig(), make_model) for api in (OURS, THEIRS))
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
+
+
+def test_embeddings_products_and_differences_in_graph_mode():
+    def make_config(api):
+        named = {op: api.OpQuantizerConfig() for op in ("embedding", "matmul", "sub")}
+        return api.QuantizerConfig(global_config=api.ModuleQuantizerConfig(op_type_config=named))
+
+    assert_in_step(make_config, Attending)
+
+
+@both_modes
+def test_op_configs(mode):
+    def make_config(api):
+        def of(dtype):
+            spec = api.QuantizationSpec(dtype=dtype)
+            return api.OpQuantizerConfig(
+                op_input_spec={"*": spec}, op_output_spec=None, op_state_spec={"weight": spec}
+            )
+
+        config = api.ModuleQuantizerConfig(
+            op_type_config={"linear": of(torch.int4), "mul": None},
+            op_name_config={"linear_1" if mode == "graph" else "b.linear": of(torch.int2)},
+        )
+        return api.QuantizerConfig(global_config=config, execution_mode=mode)
+
+    assert_in_step(make_config, Mixed)
+
+
+@both_modes
+@pytest.mark.parametrize("module", ["norm", "b"])
+@pytest.mark.parametrize("dtype", [torch.int4, None])
+def test_module_specs(mode, module, dtype):
+    """Not on `a`, whose input the add also reads: coreai-opt's eager mode would give that the spec too."""
+
+    def make_config(api):
+        spec = dtype and api.QuantizationSpec(dtype=dtype)
+        own = api.ModuleQuantizerConfig(
+            module_input_spec={0: spec}, module_output_spec={"*": spec}, module_state_spec={"weight": spec}
+        )
+        return api.QuantizerConfig(module_name_configs={module: own}, execution_mode=mode)
+
+    assert_in_step(make_config, Mixed)
 
 
 FLOATS = [

@@ -2,8 +2,8 @@
 
     python examples/fashion_mnist.py /usr/share/datasets/fashion-mnist
 
-The folder holds the four *-ubyte.gz files, as in Debian's dataset-fashion-mnist. It needs onnxruntime, tqdm
-and qk's onnx extra.
+The folder holds the four *-ubyte.gz files, as in Debian's dataset-fashion-mnist. It needs onnxruntime and
+qk's onnx extra.
 """
 
 from __future__ import annotations

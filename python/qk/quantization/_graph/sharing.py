@@ -147,6 +147,7 @@ class Sharing:
 
     def _settle(self, offer: Request, requests: list[Request]) -> Request:
         """The readers have their way if they agree, and the producer's request is no stronger."""
+        requests = [each for each in requests if not each.name]  # a module's input is rounded as it enters
         if not requests or any(request.spec != requests[0].spec for request in requests):
             return offer
         best = max(requests, key=self._rank)
