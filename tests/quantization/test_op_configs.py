@@ -169,6 +169,29 @@ def test_they_compile(mode):
     assert_same(torch.compile(prepared, fullgraph=True, backend="aot_eager")(x), prepared(x))
 
 
+@pytest.mark.parametrize("index", [0, "*"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_module_with_an_input_spec_still_changes_its_callers_containers(index, compiled):
+    def inner(self, x, skips, notes):
+        skips.append(self.fc(x) + skips.pop(0))
+        notes["last"] = x
+        return x
+
+    def outer(self, x):
+        skips, notes = [x * 2, x * 3], {"first": x}
+        self.down(x, skips, notes)
+        return torch.stack([*skips, *notes.values()])
+
+    model, x = Function(outer, down=Function(inner, fc=nn.Linear(8, 8))), batch(0)
+    expected, own = model(x), {"down": only(module_input_spec={index: INT16})}
+    prepared = Quantizer(
+        model, QuantizerConfig(None, module_name_configs=own, execution_mode="eager")
+    ).prepare(x)
+    y = (torch.compile(prepared, fullgraph=True, backend="aot_eager") if compiled else prepared)(x)
+    torch.testing.assert_close(y, expected, rtol=0, atol=1e-3)
+    assert_same(y[::2], expected[::2])  # the caller's own tensors are not rounded
+
+
 # Ops on request.
 
 

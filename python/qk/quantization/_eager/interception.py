@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
 from itertools import count
@@ -96,22 +97,64 @@ class InterceptedForward:
             return self._forward(mode, args, kwargs)
 
     def _forward(self, mode: _Interceptor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.edges is not None:
-            args, kwargs = _through(self.edges, mode, "input", (args, kwargs))
+        if self.edges is None:
+            return self._call_original(args, kwargs)
+        # A forward may add to a list or dict of its caller's, so it must get that very one and not a copy.
+        rounding, given = _Swap(_at_edge(self.edges, mode, "input")), (args, kwargs)
+        try:
+            output = self._call_original(*rounding.apply(given))
+            return _torch.pytree.tree_map_only(Tensor, _at_edge(self.edges, mode, "output"), output)
+        finally:
+            _Swap(rounding.original_of).apply(given)
+
+    def _call_original(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.replaced is None:
-            output = type(self.module).forward(self.module, *args, **kwargs)
-        else:
-            output = self.replaced(*args, **kwargs)
-        return output if self.edges is None else _through(self.edges, mode, "output", output)
+            return type(self.module).forward(self.module, *args, **kwargs)
+        return self.replaced(*args, **kwargs)
 
 
-def _through(edges: Edges, mode: _Interceptor, role: str, values: Any) -> Any:
-    """The ops of the quantizers themselves are not the module's."""
-    own, mode.current, indices = mode.current, (_unchanged, mode.current[1]), count()
-    try:
-        return _torch.pytree.tree_map_only(Tensor, lambda x: edges(role, next(indices), x), values)
-    finally:
-        mode.current = own
+class _Swap:
+    """Changes the tensors in nested values. Lists and dicts are changed in place."""
+
+    def __init__(self, change: Callable[[Tensor], Tensor]) -> None:
+        self.change = change
+        self.pairs: list[tuple[Tensor, Tensor]] = []  # each changed tensor, and what it became
+
+    def apply(self, value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple([self.apply(each) for each in value])
+        if type(value) not in (list, dict, OrderedDict, defaultdict):
+            before, copy = len(self.pairs), _torch.pytree.tree_map_only(Tensor, self._changed, value)
+            return copy if len(self.pairs) > before else value
+        for key in range(len(value)) if type(value) is list else list(value):
+            before, new = len(self.pairs), self.apply(value[key])
+            if len(self.pairs) > before:
+                value[key] = new
+        return value
+
+    def _changed(self, x: Tensor) -> Tensor:
+        if (y := self.change(x)) is not x:
+            self.pairs.append((x, y))
+        return y
+
+    def original_of(self, x: Tensor) -> Tensor:
+        for old, new in reversed(self.pairs):
+            x = old if x is new else x
+        return x
+
+
+def _at_edge(edges: Edges, mode: _Interceptor, role: str) -> Callable[[Tensor], Tensor]:
+    """For each of the inputs, or outputs, in turn. The quantizers' own ops are not the module's."""
+    indices = count()
+
+    def passed(x: Tensor) -> Tensor:
+        own, mode.current = mode.current, (_unchanged, mode.current[1])
+        try:
+            return edges(role, next(indices), x)
+        finally:
+            mode.current = own
+
+    return passed
 
 
 def _unchanged(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], _: ForwardState) -> Any:
