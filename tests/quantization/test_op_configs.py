@@ -192,6 +192,21 @@ def test_a_module_with_an_input_spec_still_changes_its_callers_containers(index,
     assert_same(y[::2], expected[::2])  # the caller's own tensors are not rounded
 
 
+@pytest.mark.parametrize(
+    ("forward", "inner"),
+    [
+        (lambda self, x: self.fc(self.fc(x)), {"0.fc.input": 8, "0.fc.output": 8}),
+        (lambda self, x: (self.fc(x), self.fc(x))[::-1], {"0.output_1": 16}),
+        (lambda self, x: (self.fc(x), self.fc(x).relu())[0], {"0.fc.output": 8}),
+    ],
+)
+def test_an_eager_layer_that_also_runs_away_from_the_edge_keeps_its_quantizers(forward, inner):
+    own = ModuleQuantizerConfig(module_input_spec={0: INT16}, module_output_spec={"*": INT16})
+    model = nn.Sequential(Function(forward, fc=nn.Linear(8, 8)))
+    quantizer, _ = prepare(model, "eager", module_name_configs={"0": own})
+    assert bits(quantizer) == {"0.input": 16, "0.fc.weight": 8, "0.output": 16} | inner
+
+
 # Ops on request.
 
 

@@ -75,6 +75,9 @@ class EagerPlanner:
         self._lookups: list[tuple[TracedOp, OpQuantizers]] = []
         self._op_names: dict[tuple[str, str, int], str] = {}  # as op_name_config has them
         self._taken_op_names = Names()
+        self._labels: dict[OpQuantizers, str] = {}
+        # What a module's spec has stood in for in every run of an op so far: an operand, or None, its output.
+        self._replaced: set[tuple[OpQuantizers, int | None]] = set()
 
     def plan(self, seen: TracedOp) -> OpQuantizers:
         """A module that runs again has its activations' quantizers already, but may pick other weights."""
@@ -85,19 +88,25 @@ class EagerPlanner:
             self._lookups.append((seen, call))
             return call
 
-        label = seen.module
         if is_new and not module.is_layer:
-            label = self.placement.names.claim(joined(seen.module, seen.op.kind))
+            self._labels[call] = self.placement.names.claim(joined(seen.module, seen.op.kind))
+        label = self._labels.get(call, seen.module)
         for index, traced in seen.operands.items():
             if traced.state is not None and not (module.is_layer and index == 0):
                 self._plan_state(seen, call, index)
-            elif is_new:
+            elif is_new or self._take_back(call, index):
                 self._plan_operand(seen, call, index, label)
-        if is_new:
+        if is_new or (seen.operands and self._take_back(call, None)):
             call.output = self._activation(seen, OUTPUT, joined(label, "output"))
-            if self.placement.quantize_bias:
-                self._plan_bias(seen, call, joined(label, "bias"))
+        if is_new and self.placement.quantize_bias:
+            self._plan_bias(seen, call, joined(label, "bias"))
         return call
+
+    def _take_back(self, call: OpQuantizers, index: int | None) -> bool:
+        """Whether this tensor is to be planned again, since this run of the op may not be at the edge."""
+        was_replaced = (call, index) in self._replaced
+        self._replaced.discard((call, index))
+        return was_replaced
 
     def plan_edge(
         self, module: ModuleQuantizers, role: str, index: int, entry: ModuleSpec, x: Tensor
@@ -113,6 +122,7 @@ class EagerPlanner:
     def drop_output(self, call: OpQuantizers) -> None:
         if call.output is not None:
             self.placement.remove(call.output)
+            self._replaced.add((call, None))
             call.output = None
 
     def plan_read(self, module: str, function: str, tensor: Tensor) -> bool:
@@ -219,6 +229,8 @@ class EagerPlanner:
         spec = spec_for(config := self._op_config(seen).config, seen.op, operand)
         if operand.name and (entry := self.configs.module_spec(seen.module, "state", operand.name)):
             spec, config = entry
+        if traced.settled:
+            self._replaced.add((call, index))
         if config is None or spec is None or traced.settled:
             return
         is_weight = operand.is_weight_of(seen.op)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -52,6 +53,7 @@ class Tracer:
         self._constants = dict(self._state)  # it holds the tensors, so that their ids stay theirs
         self._settled: WeakValueDictionary[tuple[int, str], Tensor] = WeakValueDictionary()
         self._made_by: dict[int, tuple[ref[Tensor], str, OpQuantizers]] = {}  # the op's module and quantizers
+        self._inner_results = Counter[OpQuantizers]()  # of each op, those that no module's spec has taken
 
     def run(self, example_inputs: tuple[Any, ...]) -> None:
         with ExitStack() as stack:
@@ -70,7 +72,10 @@ class Tracer:
             return x
         source, maker, call = self._made_by.get(id(x), (None, "", None))
         if role == "output" and call and source and source() is x and is_within(maker, module.name):
-            self._planner.drop_output(call)
+            del self._made_by[id(x)]
+            self._inner_results[call] -= 1
+            if not self._inner_results[call]:
+                self._planner.drop_output(call)
         self._planner.plan_edge(module, role, index, entry, x)
         y: Tensor = module.at_edge(role, index, x)
         if role == "input":
@@ -104,6 +109,7 @@ class Tracer:
             )
             if not ignored:
                 result = call.run(op, func, args, kwargs, state)
+                self._inner_results[call] += 1
                 self._made_by.update({id(y): (ref(y), module.name, call) for y in _tensors(result)[:1]})
                 return result
         result = func(*args, **kwargs)
