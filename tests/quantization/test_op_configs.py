@@ -207,6 +207,16 @@ def test_an_eager_layer_that_also_runs_away_from_the_edge_keeps_its_quantizers(f
     assert bits(quantizer) == {"0.input": 16, "0.fc.weight": 8, "0.output": 16} | inner
 
 
+@both_modes
+def test_a_tied_table_with_a_state_spec_has_one_quantizer(mode):
+    model = nn.Sequential(nn.Embedding(10, 8), nn.Linear(8, 10))
+    model[1].weight = model[0].weight
+    own = {"0": only(module_state_spec={"weight": INT4})}
+    quantizer, prepared = prepare(model, mode, example=IDS, module_name_configs=own)
+    assert [each.n_bits for each in quantizer.quantizers().values() if each.is_weight] == [4]
+    assert_finalizes(quantizer, prepared, IDS, steps=1)
+
+
 # Ops on request.
 
 

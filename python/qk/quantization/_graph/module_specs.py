@@ -9,7 +9,8 @@ from torch import fx, nn
 
 from qk._capture.aten import LAYERS, arguments_of, is_float, name_of, operands_of, readers_of
 from qk._paths import fetch, joined
-from qk.quantization._graph.annotation import Request, annotation, state_name
+from qk.quantization._graph.annotation import Request, annotation, as_weight, state_name
+from qk.quantization._op_schemas import EMBEDDING
 from qk.quantization.config._resolve import ModuleConfigs, ModuleSpec
 
 
@@ -59,6 +60,8 @@ def _apply_to_state(node: fx.Node, model: nn.Module, configs: ModuleConfigs) -> 
             annotation(node).weight = _request(entry, node, "weight", is_weight=True)
         elif entry is not None:
             axes = getattr(annotation(node).inputs.get(value), "axes", None)
+            if name_of(node) == "embedding":  # by its axes, a table finds the layer that it is tied to
+                axes = as_weight(EMBEDDING, 1, value)[1]
             _set_input(node, value, _request(entry, node, state_name(value), is_weight=True, axes=axes))
 
 
