@@ -70,6 +70,19 @@ def check_merging(rank, mode):
     assert on_both_ranks(rank) == [0, 1]
 
 
+def check_histograms(rank, mode):
+    config = scheduled()
+    config.op_input_spec = {"*": QuantizationSpec(range_calculator_cls="percentile")}
+    quantizer, prepared = prepare(mlp(), mode, config, batch(0), dist.group.WORLD)
+    model = torch.nn.parallel.DistributedDataParallel(prepared)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-5)
+    with quantizer.training_mode(model):
+        for peak in (1.0 + 99 * rank, 1.0, 1.0):
+            train_step(model, optimizer, batch(0).sign() * peak)
+            quantizer.step()
+    assert next(iter(quantizer.quantizers().values())).max_val > 95
+
+
 def check_saved_codes(rank, mode):
     from torch.distributed.fsdp import fully_shard
 
@@ -98,5 +111,6 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=200))
     for mode in ("eager", "graph"):
         check_merging(rank, mode)
+        check_histograms(rank, mode)
         check_saved_codes(rank, mode)
     dist.destroy_process_group()

@@ -136,6 +136,10 @@ class HistogramQParamsCalculator(QParamsCalculatorBase):
     def _forget(self) -> None:
         self.counts.zero_()
 
+    def _local_buffers(self) -> list[Tensor]:
+        """DistributedDataParallel must leave each rank what it has counted."""
+        return [self.counts]
+
 
 def can_pool(ranges: type[RangeCalculatorBase], per_tensor: bool) -> bool:
     return per_tensor and ranges.generate_min_max is _ClippingRangeCalculator.generate_min_max
