@@ -23,7 +23,7 @@ CONFIG = scheduled(enable_fake_quant=2, disable_observer=5)
 DATA = [batch(number, (2, 4)) for number in range(4)]
 
 
-def fit(mode, folder, epochs, validate=False, resume=None, fail_at=None, **options):
+def fit(mode, folder, epochs, validate=False, resume=None, fail_at=None, callbacks=(), **options):
     import lightning
 
     from qk.integrations.lightning import QATCallback
@@ -47,7 +47,7 @@ def fit(mode, folder, epochs, validate=False, resume=None, fail_at=None, **optio
     trainer = lightning.Trainer(
         accelerator="cpu",
         max_epochs=epochs,
-        callbacks=[QATCallback(quantizer)],
+        callbacks=[QATCallback(quantizer), *callbacks],
         default_root_dir=folder,
         logger=False,
         enable_progress_bar=False,
@@ -78,6 +78,15 @@ def test_lightning_counts_the_optimizers_steps(tmp_path):
 def test_lightning_leaves_the_context_on_an_exception(tmp_path):
     with pytest.raises(KeyError, match="the data is broken"):
         fit("eager", tmp_path, 1, fail_at=1)
+
+
+def test_lightnings_average_leaves_the_model_at_rest_and_may_not_cover_buffers(tmp_path):
+    from lightning.pytorch.callbacks import EMAWeightAveraging
+
+    state, *_ = fit("eager", tmp_path, 1, validate=True, callbacks=[EMAWeightAveraging(use_buffers=False)])
+    assert (state["qk_step"], state["qk_context"]) == (4, 0)
+    with pytest.raises(ValueError, match="give EMAWeightAveraging use_buffers=False"):
+        fit("eager", tmp_path, 1, callbacks=[EMAWeightAveraging()])
 
 
 def make_trainer(folder, evaluate=False):

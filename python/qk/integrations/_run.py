@@ -38,6 +38,12 @@ class TrainingRun:
     def step(self) -> None:
         self._quantizer._advance(self._quantizer._prepared("step"))
 
+    def rest(self) -> None:
+        """After `end`, a callback may have copied in an average, and with it the flags of training."""
+        progress = self._quantizer._prepared("training")
+        progress._buffer("qk_step").fill_(progress.count)
+        progress.enter(progress.context)
+
     def end(self, error: BaseException | None = None) -> None:
         context, self._context = self._context, None
         if context is not None:
