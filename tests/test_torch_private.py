@@ -200,6 +200,15 @@ def test_running_ddp(tmp_path):
     assert (seen, _torch.running_ddp()) == ([wrapper], None)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_onnx_opset():
+    pytest.importorskip("onnx")
+    seen, module = [], nn.ReLU()
+    module.register_forward_hook(lambda *_: seen.append(_torch.onnx_opset()))
+    torch.onnx.export(module, (torch.ones(1),), os.devnull, opset_version=17, dynamo=False)
+    assert set(seen) == {17}
+
+
 def test_has_hooks():
     module = nn.Identity()
     kinds = "forward_pre", "forward", "full_backward_pre", "full_backward"

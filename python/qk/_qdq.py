@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from qk import _torch
 from qk._formats import AffineFormat, first_that_holds
 
 _CONTAINERS = (torch.uint8, torch.int8, torch.uint16, torch.int16)
@@ -88,6 +89,10 @@ def fake_quantize(x: Tensor, format: AffineFormat, scale: Tensor, zero_point: Te
     if (container := first_that_holds(format.quant_min, format.quant_max, _CONTAINERS)) is None:
         raise RuntimeError(
             f"qk: ONNX has no quantized type for the range [{format.quant_min}, {format.quant_max}]"
+        )
+    if (container.bits > 8 or format.block_size) and (opset := _torch.onnx_opset()) < 21:
+        raise RuntimeError(
+            f"qk: ONNX has 16-bit ranges and blocks from opset 21, but opset_version is {opset}"
         )
     if format.axis is not None:
         format = format._replace(axis=format.axis % x.dim())

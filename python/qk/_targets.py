@@ -19,6 +19,7 @@ _TARGETS = {
     "gemmlowp": Target("fixed_double", "half_away"),
     "cmsis_nn": Target("fixed_double", "half_away"),
     "litert_reference": Target("fixed_double", "half_away"),
+    "tflite_micro": Target("fixed_double", "half_away"),
     "tosa_double": Target("fixed_double", "half_away"),
     "ruy_x86": Target("fixed_double", "half_up"),
     "tosa_single": Target("fixed", "half_up"),

@@ -142,6 +142,15 @@ def may_hook_saved_tensors() -> bool:
     return allowed and not (traced or may_be_checkpointed())
 
 
+def onnx_opset() -> int:
+    """That of the `torch.onnx.export` which is tracing. Only its frames can tell."""
+    for frame in _callers():
+        is_exporter = frame.f_globals.get("__name__", "").startswith("torch.onnx")
+        if is_exporter and isinstance(opset := frame.f_locals.get("opset_version"), int):
+            return opset
+    raise RuntimeError("qk cannot find the opset of the ONNX export")
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling it would run more than its forward."""
     hooks = (

@@ -73,3 +73,12 @@ def test_blocks_in_onnx(block_size, tmp_path):
     x = torch.randn(4, 10)
     model = frozen(Blocks, {"block_size": block_size}, x / 2)
     assert torch.equal(to_onnx(model, x, True, tmp_path / "model.onnx")[1], model(x))
+
+
+@each_exporter
+def test_a_16_bit_range_names_the_opset_that_it_needs(dynamo, tmp_path):
+    model = frozen(qk.FakeQuantize, {"dtype": torch.int16}, x := torch.randn(2, 3, 16))
+    with pytest.raises(RuntimeError, match="from opset 21, but opset_version is 20"):
+        torch.onnx.export(
+            model, (x,), tmp_path / "model.onnx", dynamo=dynamo, opset_version=20, verbose=False
+        )

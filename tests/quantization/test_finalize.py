@@ -38,9 +38,9 @@ def images():
     return torch.randn(8, *IMAGE)
 
 
-def assert_faithful(quantizer, prepared, x, float_ops=(), share=0.003):
+def assert_faithful(quantizer, prepared, x, float_ops=(), share=0.003, target="xnnpack"):
     """Each op misses only values that are near a tie, and the model ends up near the fake-quant one."""
-    comparison = quantizer.compare(x)
+    comparison = quantizer.compare(x, target)
     assert list(comparison.float_ops) == list(float_ops)
     for layer in comparison.layers.values():
         assert layer.own_differing <= share and layer.own_max_steps in (None, 0, 1), layer
@@ -112,7 +112,8 @@ def test_every_back_end_gives_the_same_bits(residual, kernel_backend):
 )
 def test_specs(images, activations, weights, share):
     settings = config(activations, weights, quantize_bias=True)
-    assert_faithful(*calibrated(plain_cnn(), settings), images, share=share)
+    target = "fbgemm" if activations.n_bits > 8 else "xnnpack"  # LiteRT's 16x8 cuts its multipliers
+    assert_faithful(*calibrated(plain_cnn(), settings), images, share=share, target=target)
 
 
 def moves(x, first, second):
@@ -378,8 +379,8 @@ def test_training_goes_on_after_finalize(images):
 @pytest.mark.parametrize(
     ("activations", "fill", "target", "message"),
     [
-        ("int8", {"weight": 1e-6, "bias": 100}, "xnnpack", "head: channel 0's bias is .* does not fit int32"),
-        ("int16", {"weight": 1}, "xnnpack", "head: channel 0's accumulator can reach .* does not fit int32"),
+        ("int8", {"weight": 1e-6, "bias": 1e4}, "xnnpack", "head: channel 0's bias is .* does not fit int32"),
+        ("int8", {"weight": 1}, "xnnpack", "head: channel 0's accumulator can reach .* does not fit int32"),
         ("int16", {}, "ascend", "head: its output is int16"),
         ("int8", {"weight": torch.nan}, "xnnpack", "head: its weight holds NaN"),
         ("int8", {}, "tflite", "LiteRT uses four arithmetics"),
@@ -391,7 +392,7 @@ def test_a_refusal_names_its_cause_and_changes_nothing(activations, fill, target
     model.head = nn.Linear(600, 2)
     for name, value in fill.items():
         nn.init.constant_(getattr(model.head, name), value)
-    quantizer = Quantizer(model, config(spec(activations)))
+    quantizer = Quantizer(model, config(spec(activations), spec("int16")))
     prepared = quantizer.prepare((torch.randn(4, 600),))
     before = snapshot(prepared)
     with pytest.raises(ValueError, match=message):

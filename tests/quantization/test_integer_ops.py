@@ -83,7 +83,8 @@ def test_convolution_pads_with_the_zero_point(input_shape, weight_shape, options
     conv = layer(op, weight, input_grid, weight_grid=weight_grid)
 
     centered = weight.long() - weight_grid.zero_point.reshape(-1, *[1] * (x.dim() - 1))
-    assert_same_bits(conv(x), conv_in_int64(x, centered, *options, pad_with=37).int())
+    sums = torch.int64 if dtype == torch.int16 else torch.int32
+    assert_same_bits(conv(x), conv_in_int64(x, centered, *options, pad_with=37).to(sums))
     assert_same_bits(conv(x[0]), conv(x)[0])
 
 

@@ -24,7 +24,7 @@ from integer_cases import (
 )
 from torch import nn
 
-from qk.quantization import Quantizer
+from qk.quantization import Quantizer, QuantizerConfig
 from support import assert_same_bits
 
 FLOAT_KERNELS = {"Conv", "FusedConv", "NhwcFusedConv", "Gemm", "MatMul", "Add", "AveragePool", "ReduceMean"}
@@ -177,7 +177,8 @@ def test_what_runs_in_float_is_close(tmp_path, settings):
     weights = [
         tensor for tensor in runtime.file.graph.initializer if tensor.name.endswith(("weight", "original"))
     ]
-    assert [tensor.data_type for tensor in weights] == [onnx.TensorProto.INT8] * 3
+    bits = settings.global_config.op_state_spec["weight"].n_bits
+    assert [tensor.data_type for tensor in weights] == [getattr(onnx.TensorProto, f"INT{bits}")] * 3
 
     x = torch.randn(7, *IMAGE)
     (actual,), expected = runtime(x), runtime.integer(x)
@@ -241,3 +242,49 @@ def test_refusals_write_nothing(tmp_path, small, monkeypatch):
     with pytest.raises(ImportError, match="needs onnxscript: pip install onnxscript"):
         small[0].export_onnx(tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())
+
+
+def assert_close_in_file(model, folder, mode, *inputs):
+    """For models with ops that run in float, where onnxruntime may differ by a step."""
+    quantizer = Quantizer(model.eval(), config(execution_mode=mode))
+    quantizer.prepare(inputs)
+    runtime = Runtime(quantizer, folder, fuse=False)
+    (result,), expected = runtime(*torch.utils._pytree.tree_leaves(inputs)), runtime.integer(*inputs)
+    torch.testing.assert_close(result, expected, rtol=0, atol=0.02 * expected.abs().max().item())
+
+
+@pytest.mark.parametrize("mode", ["graph", "eager"])
+def test_a_divisor_and_an_empty_vector(mode, tmp_path):
+    def forward(x, layer, pool):
+        y = torch.cat([torch.empty(0), layer(x), x], 1)
+        return F.avg_pool2d(pool(y), 3, 2, 1, ceil_mode=True, divisor_override=2)
+
+    model = Apply(forward, conv(), nn.AvgPool2d(2, divisor_override=3))
+    assert_close_in_file(model, tmp_path, mode, torch.randn(4, *IMAGE))
+
+
+def test_a_last_argument_that_is_a_dict(tmp_path):
+    model = Apply(lambda given, layer: layer(given["image"]), conv())
+    assert_close_in_file(model, tmp_path, "graph", {"image": torch.randn(4, *IMAGE)})
+
+
+@pytest.mark.parametrize(("dtype", "stored"), [("int4", "INT4"), ("uint4", "UINT4")])
+def test_4_bit_weights_take_half_a_byte_and_still_fuse(dtype, stored, tmp_path):
+    runtime = Runtime(calibrated(plain_cnn(), config(weights=per_channel(dtype)))[0], tmp_path)
+    weights = [each for each in runtime.file.graph.initializer if len(each.dims) > 1]
+    assert {each.data_type for each in weights} == {getattr(onnx.TensorProto, stored)}
+    assert [len(each.raw_data) for each in weights] == [
+        torch.Size(each.dims).numel() // 2 for each in weights
+    ]
+    runtime.assert_fused(QLinearConv=2, QGemm=2)
+    runtime.assert_exact(torch.randn(4, *IMAGE))
+
+
+def test_a_transposed_convolution_with_groups_and_dilation_is_a_plain_one(tmp_path):
+    model = nn.Sequential(
+        conv(), nn.ConvTranspose2d(4, 6, (3, 2), (2, 3), (3, 0), 1, groups=2, dilation=(1, 2))
+    )
+    settings = QuantizerConfig.presets.onnxruntime().model_copy(update={"quantize_bias": False})
+    runtime = Runtime(calibrated(model, settings)[0], tmp_path)
+    runtime.assert_fused(QLinearConv=2, ConvTranspose=0)
+    runtime.assert_exact(torch.randn(4, *IMAGE))

@@ -28,10 +28,18 @@ class CapturedModel:
         warnings: What the graphs will do differently from the model.
     """
 
-    def __init__(self, model: nn.Module, inputs: tuple[Any, ...], dynamic_shapes: Any = None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        inputs: tuple[Any, ...],
+        dynamic_shapes: Any = None,
+        simplify: Callable[[fx.Graph], None] = lambda graph: None,  # edits each mode's graph alike
+    ) -> None:
         self.model, self.device = model, main_device(model, inputs)
         self._constants = Constants(self.device)
         captures = capture(model, inputs, dynamic_shapes, self._constants)
+        for each in captures:
+            simplify(each.graph)
         expect_same_without_gradients(model, inputs, self.device)
         custom = [name for name, m in model.named_modules() if not (is_torch_leaf(m) or is_plain_norm(m))]
         self.modes = compare_modes(captures, custom)

@@ -127,6 +127,8 @@ class Variants:
 class TrainableGraph(GraphModel):
     """Runs the program of the mode that it is in. `inference` is the graph that is deployed."""
 
+    _qk_runtime: str | None = None  # whose ops the graph was simplified to
+
     def __init__(self, convention: Convention, inference: fx.Graph, variants: Variants) -> None:
         super().__init__(convention, inference)
         self._qk_variants = variants

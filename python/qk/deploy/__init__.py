@@ -7,9 +7,19 @@
 from qk.deploy.grid import Grid
 from qk.deploy.layers import FloatLayer, IntegerLayer, StoredWeight
 from qk.deploy.lowering import lower
-from qk.deploy.ops import Add, Constant, DequantizeActivation, QuantizeActivation, Rescale, Table
+from qk.deploy.ops import (
+    Add,
+    Constant,
+    DequantizeActivation,
+    Mul,
+    QuantizeActivation,
+    Rescale,
+    Softmax,
+    Sub,
+    Table,
+)
 from qk.deploy.packed import PackedGrid
-from qk.deploy.pooling import AveragePool, Mean, Selection
+from qk.deploy.pooling import AveragePool, Mean, Resize, Selection
 from qk.deploy.program import Instruction, IntegerProgram, Reference
 from qk.deploy.report import Comparison
 from qk.deploy.runtimes import RUNTIMES, Runtime
@@ -29,14 +39,18 @@ __all__ = [
     "IntegerLayer",
     "IntegerProgram",
     "Mean",
+    "Mul",
     "PackedGrid",
     "QuantizeActivation",
     "Reference",
     "Rescale",
+    "Resize",
     "Runtime",
     "Selection",
     "Sensitivity",
+    "Softmax",
     "StoredWeight",
+    "Sub",
     "Table",
     "lower",
     "simulate",

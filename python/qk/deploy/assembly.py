@@ -5,17 +5,23 @@ from __future__ import annotations
 import copy
 import itertools
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, fx, nn
 
 from qk._capture import TrainableGraph
 from qk._capture.program import ANCHOR
 from qk._paths import Names, fetch
+from qk.deploy.grid import Grid
 from qk.deploy.layers import FloatLayer, IntegerLayer
 from qk.deploy.program import Instruction, IntegerProgram, Probe, Reference
 
 _NAMED = ("call_module", "get_attr")
+
+
+class Integers(NamedTuple):
+    node: fx.Node
+    grid: Grid
 
 
 def _ancestors(path: str) -> list[str]:

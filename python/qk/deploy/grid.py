@@ -54,6 +54,8 @@ class Grid(ExactBuffers):
         return quant(x, self.scale, self.zero_point, dtype=self.dtype, **self._format.options)
 
     def dequantize(self, q: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        if q.dtype == torch.int64:  # the sums of a layer with an int16 input
+            return (q.float() * self.scale.view(-1, *[1] * (-1 - (self.axis or -1)))).to(dtype)
         return dequant(
             q, self.scale, self.zero_point, dtype=dtype, axis=self.axis, block_size=self.block_size
         )
@@ -77,6 +79,23 @@ class Grid(ExactBuffers):
         return Grid(
             self.scale, self.zero_point, self._format._replace(quant_min=quant_min, quant_max=quant_max)
         )
+
+    def _rescaled(self, factor: float) -> Grid:
+        """The same codes, standing for values that many times as large."""
+        return Grid(self.scale * factor, self.zero_point, self._format)
+
+    def _saturated(self, steps: Tensor) -> Tensor:
+        """The codes of whole numbers of steps from 0."""
+        return (steps + self.zero_point).clamp(self.quant_min, self.quant_max).to(self.dtype)
+
+    def _steps(self, q: Tensor) -> Tensor:
+        return q.int() - self.zero_point
+
+    def _has_steps(self, scale: float, zero_point: int) -> bool:
+        return (float(self.scale), int(self.zero_point)) == (scale, zero_point)
+
+    def _has_steps_of(self, other: Grid) -> bool:
+        return self.dtype == other.dtype and self._has_steps(float(other.scale), int(other.zero_point))
 
     @property
     def _unsigned_offset(self) -> int:

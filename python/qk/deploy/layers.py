@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from qk._formats import AffineFormat
 from qk._ops.functions import quantize_multiplier
-from qk.deploy.grid import INT32, Grid
+from qk.deploy.grid import Grid
 from qk.deploy.ops import GivesFloats, OnRuntime
 from qk.deploy.packed import PackedGrid
 from qk.deploy.runtimes import Runtime
@@ -16,7 +16,7 @@ from qk.quantization._graph.layer import Layer
 
 
 class IntegerLayer(OnRuntime):
-    """An exact int32 accumulation, then `requant` with the bias.
+    """An exact accumulation, then `requant` with the bias. Both are int32, or int64 for an int16 input.
 
     With no `output_grid` it returns the accumulators plus the bias, which lie on `accumulator_grid()`.
     """
@@ -40,14 +40,25 @@ class IntegerLayer(OnRuntime):
         self.channel_axis = 1 - weight.dim()  # from the end, since the batch is optional
         self.register_buffer("weight", weight_grid.quantize(weight.detach()).contiguous())
 
-        steps = bias_in_steps(weight.new_zeros(len(weight)) if bias is None else bias, self.accumulator_scale)
-        self._check_fits(steps)
-        self.register_buffer("bias", steps.to(torch.int32))
+        # The runtimes multiply a 64-bit sum by a 16-bit multiplier, so it may have 48 bits.
+        dtype, limit = (torch.int64, 2**47) if input_grid.dtype == torch.int16 else (torch.int32, 2**31)
+        bias = weight.new_zeros(len(self._by_output(weight))) if bias is None else bias
+        if weight_grid.axis is not None and (too_large := self._reach(bias) >= limit).any():
+            # A channel whose weights are tiny beside its bias loses nothing by a wider scale.
+            wide = bias.detach().abs().double() / input_grid.scale / (limit // 2)
+            wide = wide.where(too_large, 0).view(
+                op.options.get("groups", 1) if self._is_transposed else 1, -1
+            )
+            weight_grid.scale.clamp_(min=wide.amax(0).float())
+            self.weight.copy_(weight_grid.quantize(weight.detach()))
+        self._check_fits(bias, limit)
+        self.register_buffer("bias", bias_in_steps(bias, self.accumulator_scale).to(dtype))
 
     @property
     def accumulator_scale(self) -> Tensor:
         """What one step of each channel's accumulator and bias stands for, in float64."""
-        return accumulator_scale(self.input_grid.scale, self.weight_grid.scale).expand(len(self.weight))
+        steps = accumulator_scale(self.input_grid.scale, self.weight_grid.scale)
+        return steps.repeat(len(self._by_output(self.weight)) // len(steps))
 
     @property
     def multiplier(self) -> Tensor | None:
@@ -64,11 +75,11 @@ class IntegerLayer(OnRuntime):
 
     def accumulate(self, q: Tensor) -> Tensor:
         """The sums of products of the input and the weight, each less its zero point, without the bias."""
-        # float64 holds any int32 with 22 bits to spare, so rounding undoes the error of a Winograd or FFT
+        # float64 holds any sum with bits to spare, so rounding undoes the error of a Winograd or FFT
         # algorithm. Nor do autocast, TF32 and the matmul precision touch it. Once the zero point is taken
         # away, padding with 0 is padding with the zero point.
         sums = self.op.compute(q.double() - self.input_grid.zero_point, self._centered_weight(), None)
-        return sums.round().to(torch.int32)
+        return sums.round().to(self.bias.dtype)
 
     def forward(self, q: Tensor) -> Tensor:
         return self.runtime.layer(self, q)
@@ -77,38 +88,49 @@ class IntegerLayer(OnRuntime):
         return f"weight={tuple(self.weight.shape)}, target={self.target}"
 
     def _centered_weight(self) -> Tensor:
-        return self.weight.double() - self.weight_grid.zero_point.reshape(-1, *[1] * (self.weight.dim() - 1))
+        shape = -1, *[1] * (self.weight.dim() - 1 - self._is_transposed)
+        return self.weight.double() - self.weight_grid.zero_point.reshape(shape)
+
+    @property
+    def _is_transposed(self) -> bool:
+        return self.op.kind == "conv_transpose"
+
+    def _by_output(self, weight: Tensor) -> Tensor:
+        """With the output channels first, as a convolution has them."""
+        if not self._is_transposed:
+            return weight
+        return torch.unflatten(weight, 0, (self.op.options["groups"], -1)).transpose(1, 2).flatten(0, 1)
+
+    def _along_channels(self, values: Tensor) -> Tensor:
+        return values.reshape(-1, *[1] * (self.weight.dim() - 2))
 
     def _fixed_point(self, part: int) -> Tensor | None:
         if self.output_grid is None:
             return None
         ratios = self.accumulator_scale / self.output_grid.scale.double()
-        return self.bias.new_tensor([quantize_multiplier(ratio)[part] for ratio in ratios.tolist()])
+        return self.bias.new_tensor([quantize_multiplier(ratio)[part] for ratio in ratios.tolist()]).int()
 
-    def _check_fits(self, bias: Tensor) -> None:
-        """No input may overflow a channel's sum, whether the device adds the bias first or last."""
-        weight = self._centered_weight().flatten(1)
+    def _reach(self, bias: Tensor) -> Tensor:
+        """The greatest magnitude of each channel's sum, whether the device adds the bias first or last."""
+        weight, grid = self._by_output(self._centered_weight()).flatten(1), self.input_grid
         positive, negative = weight.clamp(min=0).sum(1), weight.clamp(max=0).sum(1)
-        grid = self.input_grid
         low, high = grid.quant_min - int(grid.zero_point), grid.quant_max - int(grid.zero_point)
-        least = positive * low + negative * high + bias.clamp(max=0)
-        greatest = positive * high + negative * low + bias.clamp(min=0)
+        steps = bias_in_steps(bias, self.accumulator_scale)
+        least = positive * low + negative * high + steps.clamp(max=0)
+        return torch.maximum(-1 - least, positive * high + negative * low + steps.clamp(min=0))
 
-        small_scale = (
-            "Widen the weight's range (float_range), quantize it per tensor, or leave the layer float."
-        )
-        fewer_bits = "Give the layer's input or weight fewer bits, or leave it float."
+    def _check_fits(self, bias: Tensor, limit: int) -> None:
+        steps = bias_in_steps(bias, self.accumulator_scale)
         for what, values, advice in (
-            ("bias is", bias, small_scale),
-            ("accumulator can reach", least, fewer_bits),
-            ("accumulator can reach", greatest, fewer_bits),
+            ("bias is", torch.maximum(steps, -1 - steps), "Quantize its weight per channel"),
+            ("accumulator can reach", self._reach(bias), "Give its input or weight fewer bits"),
         ):
-            outside = ~((values >= INT32.min) & (values <= INT32.max))
-            if outside.any():
+            if (outside := ~(values < limit)).any():
                 channel = int(outside.nonzero()[0])
                 raise ValueError(
                     f"{self.op.name}: channel {channel}'s {what} {float(values[channel]):,.0f} steps of "
-                    f"{float(self.accumulator_scale[channel]):.3g}, which does not fit int32. {advice}"
+                    f"{float(self.accumulator_scale[channel]):.3g}, which does not fit "
+                    f"int{limit.bit_length()}. {advice}, or leave it float."
                 )
 
 

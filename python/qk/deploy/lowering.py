@@ -9,7 +9,7 @@ from __future__ import annotations
 import operator
 import warnings
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -19,7 +19,8 @@ from qk._capture.program import ANCHOR, within
 from qk._ops.plan import dtype_name
 from qk._paths import fetch, joined
 from qk._text import first_few
-from qk.deploy.assembly import Assembly
+from qk.deploy import runtime_forms
+from qk.deploy.assembly import Assembly, Integers
 from qk.deploy.aten_forms import (
     SELECTIONS,
     SHAPING,
@@ -50,11 +51,6 @@ from qk.quantization._op_schemas import CONCATENATING
 from qk.quantization.spec import FakeQuantizeImplBase
 
 _NO_GRID = "its input or output has no static per-tensor quantizer"
-
-
-class _Integers(NamedTuple):
-    node: fx.Node
-    grid: Grid
 
 
 def _current_dtypes(prepared: TrainableGraph, graph: fx.Graph) -> dict[torch.dtype, torch.dtype]:
@@ -99,14 +95,18 @@ class _Lowering:
         self.out, self.stages = Assembly(prepared), OutputStages(prepared, runtime)
         self.dtypes = _current_dtypes(prepared, self.source)
         self.departures: list[str] = []  # the ops whose spec overrules the runtime's rounding
+        self.more = runtime_forms.RuntimeForms(self.out, runtime) if prepared._qk_runtime else None
+        self.constants: set[fx.Node] = set()  # the nodes that do not depend on the inputs
 
         # What stands for each node of the source. Integers are dequantized when a float op first reads them.
-        self.integers: dict[fx.Node, _Integers] = {}
+        self.integers: dict[fx.Node, Integers] = {}
         self.floats: dict[fx.Node, fx.Node] = {}
         self.absorbed: dict[fx.Node, fx.Node] = {}  # these are good for their shapes only
 
     def run(self) -> IntegerProgram:
         for node in self.source.nodes:
+            if node.op != "placeholder" and self.constants.issuperset(node.all_input_nodes):
+                self.constants.add(node)
             if node not in self.integers and node not in self.absorbed:
                 self._lower(node)
             if is_written(node) and node in self.integers:  # what is written to it is off the grid
@@ -122,7 +122,7 @@ class _Lowering:
             self._quantizer(node, module)
         elif name in ("sym_size", "sym_numel"):
             self.floats[node] = self.out.graph.node_copy(node, self._as_any)
-        elif not (self._move(node, name) or self._arithmetic(node, name)):
+        elif not (self._move(node, name) or self._arithmetic(node, name) or self._for_runtime(node, name)):
             self._copy(node, name)
 
     def _layer(self, node: fx.Node, op: Layer) -> None:
@@ -136,9 +136,9 @@ class _Lowering:
             weight, reason = quantizer(weight), "a plug-in quantizes its weight, which stays float"
         elif isinstance(grid, PackedGrid):
             reason = f"its weight is packed as {quantizer.spec}"
-        elif op.kind == "conv_transpose":
-            reason = "a transposed convolution has no integer form"
-        elif not grid.per_tensor and grid.axis != 0:
+        elif op.kind == "conv_transpose" and not self.more:
+            reason = "a transposed convolution has no integer form without a config's runtime"
+        elif not grid.per_tensor and grid.axis != (op.kind == "conv_transpose"):
             reason = f"its weight is quantized {quantizer.spec.granularity}"
         elif source not in self.integers:
             reason = "its input has no static per-tensor quantizer"
@@ -169,7 +169,8 @@ class _Lowering:
         """One that no op before it has absorbed."""
         name, (source,) = quantizer.name.replace(".", "_"), node.all_input_nodes
         relu = bool(node.kwargs.get("relu"))
-        if source.op == "get_attr" and not relu and not source.meta.get("mutated"):
+        is_constant = source in self.constants if self.more else source.op == "get_attr"
+        if is_constant and not relu and not source.meta.get("mutated"):
             self._parameter(node, source, quantizer)
         elif stage := self.stages.starting_at(node):
             if (x := self.integers.get(source)) is None:
@@ -194,13 +195,16 @@ class _Lowering:
             self._probe(result, node, "fake-quant" + " + relu" * relu)
 
     def _parameter(self, node: fx.Node, source: fx.Node, quantizer: FakeQuantizeImplBase) -> None:
-        name, values = str(source.target), fetch(self.prepared, source.target)
+        name, values = (
+            str(source.target) if source.op == "get_attr" else quantizer.name,
+            self._evaluate(source),
+        )
         if (grid := weight_grid(name, quantizer, values)) is None:
             self.floats[node] = self.out.call(quantizer.name, quantizer, self._as_float(source))
             self.out.float_ops[self.floats[node]] = name, "a plug-in does its rounding"
         elif isinstance(grid, Grid) and grid.per_tensor:
             grid = grid if quantizer.is_dynamic else self.stages.grids.setdefault(quantizer, grid)
-            self.integers[node] = _Integers(self.out.call(name, Constant(values, grid)), grid)
+            self.integers[node] = Integers(self.out.call(name, Constant(values, grid)), grid)
         else:
             self.floats[node] = self.out.call(name, StoredWeight(values, grid))
 
@@ -225,7 +229,7 @@ class _Lowering:
         if is_item and not aten.is_float(node):  # a pooling's indices
             self.floats[node] = result
         else:
-            self.integers[node] = _Integers(result, x.grid)
+            self.integers[node] = Integers(result, x.grid)
         return True
 
     def _arithmetic(self, node: fx.Node, name: str) -> bool:
@@ -261,7 +265,21 @@ class _Lowering:
         self._end(self.out.call(label, module, x.node, *(other.node for other in others)), stage, name)
         return True
 
-    def _requantize(self, name: str, x: _Integers, stage: OutputStage) -> None:
+    def _for_runtime(self, node: fx.Node, name: str) -> bool:
+        tensors = filter(aten.is_float, node.all_input_nodes)
+        if not (self.more and name in runtime_forms.NAMES and all(x in self.integers for x in tensors)):
+            return False
+        if (stage := self.stages.after(node)) is None:
+            return False
+        arguments = fx.node.map_arg(
+            aten.arguments_of(node), lambda x: self.integers.get(x) or self._as_any(x)
+        )
+        if (result := self.more.call(node, self._name(node), arguments, stage)) is not None:
+            self._note_rounding(self._name(node), stage.grid)
+            self._end(result, stage, name)
+        return result is not None
+
+    def _requantize(self, name: str, x: Integers, stage: OutputStage) -> None:
         module = Rescale(x.grid, self._requantized(name, stage.clamped), self.runtime)
         self._end(self.out.call(name, module, x.node), stage, "requantize")
 
@@ -277,13 +295,13 @@ class _Lowering:
                 on_grids = all(x in self.integers for x in node.all_input_nodes) and self.stages.after(node)
                 reason = "it has no integer form with these arguments" if on_grids else _NO_GRID
             else:
-                reason = "it has no integer form"
+                reason = "it has no integer form" + " under this config" * (name in runtime_forms.NAMES)
             self.out.float_ops[result] = str(node.target) if not name else self._name(node), reason
 
     def _end(self, result: fx.Node, stage: OutputStage, op: str) -> None:
         *inside, last = stage.nodes
         self.absorbed.update(dict.fromkeys(inside, result))
-        self.integers[last] = _Integers(result, stage.grid)
+        self.integers[last] = Integers(result, stage.grid)
         if last.op == "call_module":  # a quantizer, or a layer before a table
             self._probe(result, last, op + stage.suffix)
 

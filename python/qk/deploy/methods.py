@@ -11,7 +11,7 @@ from qk._capture import TrainableGraph
 from qk._capture.attributes import copy_attributes
 from qk.deploy import eager
 from qk.deploy.compare import compare_models
-from qk.deploy.export import onnx
+from qk.deploy.export import onnx, tflite
 from qk.deploy.lowering import lower
 from qk.deploy.quantizers import frozen_copy
 from qk.deploy.report import Comparison
@@ -57,3 +57,17 @@ def export_onnx(
     else:
         model = onnx.from_eager(eager.finalize(progress))
     onnx.write(model, example, dynamic_shapes, path)
+
+
+def export_tflite(
+    progress: Progress,
+    example: tuple[Any, ...],
+    path: str | os.PathLike[str],
+    batch_size: int,
+    float_io: bool,
+) -> None:
+    if not isinstance(prepared := progress.placement.model, TrainableGraph):
+        raise ValueError(
+            "export_tflite needs graph mode. Prepare the model with QuantizerConfig.presets.litert()"
+        )
+    tflite.write(lower(prepared, "tflite_micro"), example, path, batch_size, float_io)

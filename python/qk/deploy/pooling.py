@@ -1,9 +1,9 @@
-"""Pooling on integers."""
+"""Pooling and resizing on integers."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -116,3 +116,28 @@ class AveragePool(_Average):
 
     def forward(self, q: Tensor) -> Tensor:
         return self.runtime.average_pool(self, q)
+
+
+class Resize(OnRuntime):
+    """Bilinear interpolation of the last two dimensions, to a `size` or else by whole `factors`."""
+
+    def __init__(
+        self, factors: tuple[int, ...] | None, align_corners: bool, grid: Grid, runtime: Runtime
+    ) -> None:
+        super().__init__()
+        self.factors, self.align_corners, self.output_grid, self.runtime = (
+            factors,
+            align_corners,
+            grid,
+            runtime,
+        )
+
+    @property
+    def input_grid(self) -> Grid:
+        return self.output_grid
+
+    def forward(self, q: Tensor, size: Sequence[int] | None = None) -> Tensor:
+        return self.runtime.resize(self, q, self._size(q, size))
+
+    def _size(self, q: Tensor, size: Sequence[int] | None) -> Sequence[int]:
+        return size or [old * factor for old, factor in zip(q.shape[-2:], self.factors or (), strict=True)]

@@ -22,6 +22,7 @@ class IntegerModel(GraphModel):
             if not isinstance(saved := state_dict.get(name), Tensor):
                 continue
             same_kind = saved.dtype == ours.dtype or (saved.is_floating_point() and ours.is_floating_point())
+            same_kind |= (saved.dtype, ours.dtype) == (torch.int32, torch.int64)  # format 1 had no int64 bias
             if not same_kind or saved.shape != ours.shape:
                 raise RuntimeError(
                     f"{name} was saved as {saved.dtype} {list(saved.shape)}, but is {ours.dtype} "

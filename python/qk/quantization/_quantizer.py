@@ -87,6 +87,8 @@ class Quantizer:
     def _place(self) -> Placement:
         if self._config.execution_mode is ExecutionMode.GRAPH:
             return place(self._model, self._config, self._example, self._dynamic_shapes)
+        if self._config.runtime is not None:
+            raise ValueError(f"a config with runtime={self._config.runtime!r} needs graph mode")
         if self._dynamic_shapes is not None:
             warnings.warn("dynamic_shapes has no effect in eager mode, where any shape runs", stacklevel=3)
         return EagerPlacement(self._model, self._config, self._example)
@@ -248,6 +250,18 @@ class Quantizer:
         from qk.deploy.methods import export_onnx
 
         export_onnx(self._prepared("export_onnx"), copy_of(self._example), path, self._dynamic_shapes)
+
+    def export_tflite(
+        self, path: str | os.PathLike[str], *, batch_size: int = 1, float_io: bool = False
+    ) -> None:
+        """Writes the model for LiteRT and TFLite Micro. Images go in and come out as NHWC.
+
+        Args:
+            float_io: Take and give float32, in place of the integers of the first and last quantizers.
+        """
+        from qk.deploy.methods import export_tflite
+
+        export_tflite(self._prepared("export_tflite"), copy_of(self._example), path, batch_size, float_io)
 
     def _prepared(self, method: str) -> Progress:
         if self._progress is None:

@@ -165,7 +165,7 @@ class AnnotationPatternRegistry(Registry):
     _BASE = BaseAnnotationPattern
 
 
-class _BuiltInPattern(NAryActPattern):
+class BuiltInPattern(NAryActPattern):
     """An op, then perhaps a batch norm that folds into it, then perhaps an activation."""
 
     ops: ClassVar[Collection[str]]
@@ -184,6 +184,4 @@ class _BuiltInPattern(NAryActPattern):
 
 for _key in ("conv", "linear", "add", "mul"):
     _ops = aten.LAYERS - {"linear"} if _key == "conv" else {_key}
-    AnnotationPatternRegistry.register(_key)(
-        type(f"{_key.title()}Pattern", (_BuiltInPattern,), {"ops": _ops})
-    )
+    AnnotationPatternRegistry.register(_key)(type(f"{_key.title()}Pattern", (BuiltInPattern,), {"ops": _ops}))

@@ -18,7 +18,8 @@ from qk._files import replacing
 from qk._text import first_few
 from qk._torch import pytree
 from qk.deploy.eager import DequantizeWeight
-from qk.deploy.export.onnx_forms import EagerWeight, onnx_form
+from qk.deploy.export.onnx_forms import EagerWeight, onnx_form, share_grids
+from qk.deploy.export.onnx_mending import mending
 from qk.deploy.extras import require
 from qk.deploy.program import IntegerProgram
 from qk.deploy.quantizers import why_not_per_tensor
@@ -50,7 +51,8 @@ def expect_expressible(quantizers: Sequence[FakeQuantizeImplBase]) -> None:
 
 def from_program(program: IntegerProgram) -> nn.Module:
     """It uses the program up."""
-    return assemble(program, lambda op: onnx_form(op.cpu()))
+    share_grids(model := assemble(program, lambda op: onnx_form(op.cpu())))
+    return model
 
 
 def from_eager(finalized: nn.Module) -> nn.Module:
@@ -97,7 +99,10 @@ def _trace(model: nn.Module, example: tuple[Any, ...], dynamic_shapes: Any) -> A
 @torch.no_grad()
 def _export(model: nn.Module, example: Example) -> Any:
     options = {"opset_version": _OPSET, "dynamo": True, "verbose": False}
-    return torch.onnx.export(model, example.inputs, dynamic_shapes=example.dynamic_shapes, **options)  # type: ignore[arg-type]
+    with mending(model):  # the exporter takes a last dict for the keyword arguments
+        return torch.onnx.export(
+            model, (*example.inputs, {}), dynamic_shapes=example.dynamic_shapes, **options
+        )  # type: ignore[arg-type]
 
 
 def _name_batch(program: Any) -> None:

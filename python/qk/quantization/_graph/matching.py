@@ -9,6 +9,7 @@ from torch import fx
 from qk._capture import CapturedModel
 from qk._capture.aten import ACTIVATIONS, LAYERS, arguments_of, is_in_place, name_of, readers_of
 from qk._capture.modes import Modes
+from qk.quantization._graph import runtime_ops
 from qk.quantization._graph.annotation import (
     annotate_by_schema,
     annotate_inputs,
@@ -23,10 +24,15 @@ from qk.quantization._graph.sharing import kept_inputs
 from qk.quantization._op_schemas import OP_SCHEMAS, OTHER
 from qk.quantization.config import ModuleQuantizerConfig
 from qk.quantization.config._resolve import ModuleConfigs, OpConfig
-from qk.quantization.patterns import AnnotationPatternRegistry, BaseAnnotationPattern, can_match
+from qk.quantization.patterns import (
+    AnnotationPatternRegistry,
+    BaseAnnotationPattern,
+    BuiltInPattern,
+    can_match,
+)
 
 
-def annotate(captured: CapturedModel, configs: ModuleConfigs) -> None:
+def annotate(captured: CapturedModel, configs: ModuleConfigs, for_runtime: bool) -> None:
     """The longest match comes first; of two as long, that of the pattern registered last."""
     ops: dict[fx.Node, OpConfig] = {}
     for node in captured.graph.nodes:
@@ -39,8 +45,11 @@ def annotate(captured: CapturedModel, configs: ModuleConfigs) -> None:
     matches = [
         (match, patterns.get_annotator_func())
         for key, patterns in reversed(AnnotationPatternRegistry.REGISTRY.items())
+        if not (for_runtime and issubclass(patterns, BuiltInPattern))
         for match in _matches_of(key, patterns, model)
     ]
+    for node in ops if for_runtime else ():
+        matches += ((match, runtime_ops.annotate_match) for match in runtime_ops.matches_at(node))
     matches += [
         (match, _annotate_wanted) for node in ops if ops[node].is_wanted for match in _starting_at(node)
     ]

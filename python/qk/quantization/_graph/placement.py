@@ -21,6 +21,7 @@ from qk.quantization._graph.layer import Layer
 from qk.quantization._graph.matching import annotate
 from qk.quantization._graph.report import explain_float
 from qk.quantization._graph.rewrite import PlannedLayer, rewrite
+from qk.quantization._graph.runtime_ops import decompose
 from qk.quantization._graph.sharing import PlannedQuantizer, Sharing
 from qk.quantization._op_schemas import OP_SCHEMAS, OTHER, Axes
 from qk.quantization._placement import Placement, Site
@@ -33,13 +34,14 @@ def place(
 ) -> Placement:
     """Its module is new, and shares the model's parameters and buffers. It has observed the example."""
     placement = Placement(model, config)
-    captured = CapturedModel(model, copy_of(example), dynamic_shapes)
+    captured = CapturedModel(model, copy_of(example), dynamic_shapes, partial(decompose, config))
     placement.warnings += captured.warnings
-    annotate(captured, placement.configs)
-    planner = _GraphPlanner(placement, captured)
+    annotate(captured, placement.configs, config.runtime is not None)
+    planner = _GraphPlanner(placement, captured, config.runtime is not None)
     explain_float(placement, captured.modes, planner.layers, planner.label)
 
     placement.model = prepared = captured.build(partial(rewrite, planner.quantizers, planner.layers))
+    prepared._qk_runtime = config.runtime
     if config.save_codes:
         prepared._qk_context = save_codes
     for module, path in planner.paths.items():
@@ -58,12 +60,12 @@ def place(
 class _GraphPlanner:
     """Builds the quantizers and layers that the annotations call for, and names them."""
 
-    def __init__(self, placement: Placement, captured: CapturedModel) -> None:
+    def __init__(self, placement: Placement, captured: CapturedModel, for_runtime: bool) -> None:
         self.paths: dict[nn.Module, str] = {}  # in the prepared model
         self.quantizers: dict[PlannedQuantizer, str] = {}
         self.layers: dict[fx.Node, PlannedLayer] = {}
         self._placement, self._captured = placement, captured
-        self._sharing = Sharing(captured.graph, placement.configs)
+        self._sharing = Sharing(captured.graph, placement.configs, for_runtime)
         self._sites: dict[PlannedQuantizer, Site] = {}
         self._labels: dict[fx.Node, str] = {}
         self._label_names, self._path_names = Names(), Names()
@@ -113,7 +115,7 @@ class _GraphPlanner:
             name = first.name or joined(self.label(_nodes_served(first)[0]), first.role)
             axes = _activation_axes(planned.request.node)
         owners = [node for request in planned.served for node in _nodes_served(request)]
-        spec, fixed = planned.settled()
+        spec, fixed = self._sharing.settled(planned)
         site = self._site(name, planned.request._replace(spec=spec), owners, axes, fixed=fixed, tie=tie)
         self._sites[planned], self.quantizers[planned] = site, self.paths[site.quantizer]
 

@@ -27,6 +27,8 @@ FIXED_GRIDS = {
     "sigmoid": ({"dtype": "uint8", "qscheme": "asymmetric"}, (1 / 256, 0)),
     "tanh": ({"dtype": "uint8", "qscheme": "symmetric"}, (2 / 256, 128)),
 }
+# For a config's runtime, the spec stays, and is laid over [0, 1] or [-1, 1].
+_BOUNDED = ("sigmoid", "hardsigmoid", "softmax", "tanh")
 
 
 @dataclass(frozen=True)
@@ -43,18 +45,15 @@ class PlannedQuantizer:
     request: Request  # the one that won
     named_after: Request
     points: list[InsertionPoint]
-    fixed: str | None = None  # a key of FIXED_GRIDS
+    fixed: str | None = None  # the op whose range is known
     served: list[Request] = field(default_factory=list)
 
-    def settled(self) -> tuple[QuantizationSpec, tuple[float, int] | None]:
-        """Its spec, as the op before it overrides that, and any fixed scale and zero point."""
-        spec = self.request.spec
-        if self.fixed:
-            grid, qparams = FIXED_GRIDS[self.fixed]
-            return QuantizationSpec.model_validate(grid | spec._rounding_fields()), qparams
-        has_schemes = not (spec._own("format") or spec.dtype.is_floating_point)
-        after_relu = any(point.observes and _origin(point.value) == "relu" for point in self.points)
-        return spec.model_copy(update={"qscheme": "asymmetric"}) if after_relu and has_schemes else spec, None
+
+def _bounded_qparams(op: str, spec: QuantizationSpec) -> tuple[float, int]:
+    """LiteRT's: 1/256 from -128 for an int8 sigmoid, 1/128 for its tanh, and 1/32768 for either in int16."""
+    if op != "tanh" and spec.qscheme == "asymmetric":
+        return 2.0**-spec.n_bits, spec.quant_min
+    return 2.0 ** (1 - spec.n_bits), (spec.quant_min + spec.quant_max + 1) // 2
 
 
 def _is_shareable(request: Request) -> bool:
@@ -92,9 +91,9 @@ def _origin(value: fx.Node) -> str:
 
 
 class Sharing:
-    def __init__(self, graph: fx.Graph, configs: ModuleConfigs) -> None:
+    def __init__(self, graph: fx.Graph, configs: ModuleConfigs, for_runtime: bool) -> None:
         self.all: list[PlannedQuantizer] = []
-        self._configs = configs
+        self._configs, self._for_runtime = configs, for_runtime
         self._of_value: dict[fx.Node, PlannedQuantizer] = {}
         # By the value, then by its reader.
         self._of_edge: dict[fx.Node, dict[fx.Node, PlannedQuantizer]] = defaultdict(dict)
@@ -113,6 +112,18 @@ class Sharing:
         """The quantizer whose grid `value` is on when `reader` gets it."""
         return self._of_edge[value].get(reader) or self._of_value.get(value)
 
+    def settled(self, planned: PlannedQuantizer) -> tuple[QuantizationSpec, tuple[float, int] | None]:
+        """Its spec, as the op before it overrides that, and any fixed scale and zero point."""
+        spec = planned.request.spec
+        if self._for_runtime:
+            return spec, _bounded_qparams(planned.fixed, spec) if planned.fixed else None
+        if planned.fixed:
+            grid, qparams = FIXED_GRIDS[planned.fixed]
+            return QuantizationSpec.model_validate(grid | spec._rounding_fields()), qparams
+        has_schemes = not (spec._own("format") or spec.dtype.is_floating_point)
+        after_relu = any(point.observes and _origin(point.value) == "relu" for point in planned.points)
+        return spec.model_copy(update={"qscheme": "asymmetric"}) if after_relu and has_schemes else spec, None
+
     def _place(self, node: fx.Node) -> None:
         is_view_of_written = node.meta["mutated"] and aliased_by(node) is not None
         if (offer := annotation(node).output) and not is_view_of_written:
@@ -128,11 +139,11 @@ class Sharing:
             self._of_value.pop(node, None)
 
     def _new(self, request: Request, named_after: Request, point: InsertionPoint) -> PlannedQuantizer:
-        fixed = (
-            origin
-            if (origin := _origin(point.value)) in FIXED_GRIDS and not request.spec._block_format()
-            else None
-        )
+        if self._for_runtime:
+            is_known = _is_shareable(request) and _origin(point.value) in _BOUNDED
+        else:
+            is_known = _origin(point.value) in FIXED_GRIDS
+        fixed = _origin(point.value) if is_known and not request.spec._block_format() else None
         self.all.append(PlannedQuantizer(request, named_after, [point], fixed, [named_after]))
         return self.all[-1]
 
@@ -228,6 +239,8 @@ class Sharing:
         """One grid for a concatenation. An input that cannot be made on it is rounded to it on the way in."""
         observed = list(dict.fromkeys(each for each in inputs.values() if each and not each.fixed))
         requests = list(filter(_is_shareable, self._reach(concat)))
+        if self._for_runtime:
+            requests += (planned.request for planned in inputs.values() if planned)
         if not requests and not all(planned in observed for planned in inputs.values()):
             return None  # it would lose precision that nothing has asked to lose
         if observed:

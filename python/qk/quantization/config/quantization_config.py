@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import IO, Any, ClassVar
+from typing import IO, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator, model_validator
 from torch import nn
 
+from qk._text import look_up
 from qk.quantization._settings import Choice, Settings, key_error
 from qk.quantization.config import _keys, _yaml
 from qk.quantization.config._module_config import (
@@ -17,6 +18,8 @@ from qk.quantization.config._module_config import (
     OpQuantizerConfig,
     each_to_dict,
 )
+from qk.quantization.config._schedule import QATSchedule
+from qk.quantization.spec import PerChannelGranularity, QuantizationScheme, QuantizationSpec
 
 _Selector = str | type[nn.Module]
 _SELECTORS = ("module_type_configs", "module_name_configs")
@@ -30,7 +33,7 @@ class ExecutionMode(Choice):
 
 
 class _Presets:
-    """`ModuleQuantizerConfig.presets`, for the whole model."""
+    """`ModuleQuantizerConfig.presets` for the whole model, and what two runtimes require."""
 
     def w8(self, *, axis: int | None = None, execution_mode: str = "graph") -> QuantizerConfig:
         """int8 weights, per channel; float activations."""
@@ -46,6 +49,27 @@ class _Presets:
         """int4 weights, in blocks along the input dimension; float activations."""
         config = ModuleQuantizerConfig.presets.w4_per_block(block_size=block_size, axis=axis)
         return self._everywhere(config, execution_mode)
+
+    def litert(
+        self, *, activations: str = "int8", qat_schedule: QATSchedule | None = None
+    ) -> QuantizerConfig:
+        """LiteRT's 8-bit specification, which is also TFLite Micro's, or with "int16" its 16x8."""
+        schemes = {"int8": "asymmetric", "int16": "symmetric"}
+        return self._for("litert", activations, look_up("activations", activations, schemes), qat_schedule)
+
+    def onnxruntime(self, *, qat_schedule: QATSchedule | None = None) -> QuantizerConfig:
+        """The same 8 bits, in the ops that onnxruntime has integer kernels for."""
+        return self._for("onnxruntime", "int8", "asymmetric", qat_schedule)
+
+    def _for(self, runtime: Any, dtype: Any, scheme: Any, schedule: QATSchedule | None) -> QuantizerConfig:
+        specs: Any = {"*": QuantizationSpec(dtype=dtype, qscheme=scheme)}
+        weight = QuantizationSpec(
+            qscheme=QuantizationScheme.SYMMETRIC_WITH_CLIPPING, granularity=PerChannelGranularity()
+        )
+        config = ModuleQuantizerConfig(
+            op_input_spec=specs, op_output_spec=specs, op_state_spec={"weight": weight}, qat_schedule=schedule
+        )
+        return QuantizerConfig(global_config=config, quantize_bias=True, runtime=runtime)
 
     def _everywhere(self, config: ModuleQuantizerConfig, execution_mode: Any) -> QuantizerConfig:
         return QuantizerConfig(global_config=config, execution_mode=execution_mode)
@@ -64,6 +88,7 @@ class QuantizerConfig(Settings):
         save_codes: Hold codes in place of floats for the backward pass, as `qk.save_codes()` does.
         extra_ops: Types of op to quantize besides the mode's own, such as "embedding", "matmul" or "sub".
         preserved_attributes: The model's attributes that graph mode is to give the models that it builds.
+        runtime: "litert" or "onnxruntime", to have a quantizer wherever that runtime holds a tensor.
     """
 
     _UNSUPPORTED = dict.fromkeys(["kv_cache_quant_configs"])
@@ -77,6 +102,7 @@ class QuantizerConfig(Settings):
     save_codes: bool = True
     extra_ops: tuple[str, ...] = Field(default=(), kw_only=True)
     preserved_attributes: tuple[str, ...] = Field(default=(), kw_only=True)
+    runtime: Literal["litert", "onnxruntime"] | None = Field(default=None, kw_only=True)
 
     _read_mode = field_validator("execution_mode", mode="before")(lambda mode: ExecutionMode(mode))
 
@@ -172,7 +198,7 @@ class QuantizerConfig(Settings):
         config = self._checked()
         fields = {
             "execution_mode": config.execution_mode.value,
-            **config.model_dump(include={"quantize_bias", "save_codes"}, exclude_defaults=True),
+            **config.model_dump(include={"quantize_bias", "save_codes", "runtime"}, exclude_defaults=True),
             **{name: list(value) for name, value in config if value and isinstance(value, tuple)},
             "global_config": config.global_config and config.global_config._to_dict(),
             **{field: each_to_dict(getattr(config, field)) for field in _SELECTORS},
