@@ -18,7 +18,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-import onnxruntime
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -135,6 +134,8 @@ def predict(model: Callable[[Tensor], Tensor], data: Split) -> Tensor:
 
 
 def in_onnxruntime(quantizer: Quantizer) -> Callable[[Tensor], Tensor]:
+    import onnxruntime
+
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.add_session_config_entry("session.x64quantprecision", "1")  # or AVX2's products may saturate

@@ -1,5 +1,7 @@
 """Networks that are run on phones and microcontrollers, each with the shape of one input."""
 
+from itertools import pairwise
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -30,7 +32,7 @@ def keyword_spotter():
 
 def wake_word_detector():
     widths = [8, 16, 32, 32, 64, 64, *[128] * 6, 256, 256]
-    blocks = (separable(a, b, 2 if 8 < a < b else 1) for a, b in zip(widths, widths[1:], strict=False))
+    blocks = (separable(a, b, 2 if 8 < a < b else 1) for a, b in pairwise(widths))
     return nn.Sequential(unit(3, 8, 3, 2), *blocks, *classifier(3, 256, 2))
 
 
@@ -41,9 +43,7 @@ def resnet8():
 
 def anomaly_detector():
     widths = [640, *[128] * 4, 8, *[128] * 4]
-    layers = (
-        (nn.Linear(a, b), nn.BatchNorm1d(b), nn.ReLU()) for a, b in zip(widths, widths[1:], strict=False)
-    )
+    layers = ((nn.Linear(a, b), nn.BatchNorm1d(b), nn.ReLU()) for a, b in pairwise(widths))
     return nn.Sequential(*(each for layer in layers for each in layer), nn.Linear(128, 640))
 
 
@@ -75,7 +75,7 @@ class Bottleneck(nn.Module):
 
 
 def mobilenet_v3():
-    """The small one, from Table 2 of Howard et al. (2019): kernel, expanded and squeezed widths, outputs, stride."""
+    """The small one of Howard et al. (2019). A row is a kernel, two inner widths, outputs and a stride."""
     rows = [
         (3, 16, 8, 16, 2),
         (3, 72, 0, 24, 2),

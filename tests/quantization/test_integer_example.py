@@ -2,27 +2,18 @@
 
 import gzip
 import runpy
-import struct
 from pathlib import Path
 
 import pytest
-import torch
+
+from stripes import write_stripes
 
 main = runpy.run_path(str(Path(__file__).parents[2] / "examples/fashion_mnist.py"))["main"]
 
 
-def write_idx(path, values):
-    header = struct.pack(f">4B{values.dim()}i", 0, 0, 8, values.dim(), *values.shape)
-    path.write_bytes(gzip.compress(header + bytes(values.flatten().tolist())))
-
-
 @pytest.mark.integration
 def test_a_whole_run(tmp_path, capsys):
-    for name, count in (("train", 256), ("t10k", 40)):
-        labels, stripes = torch.arange(count) % 2, (torch.arange(12) // 2 % 2).expand(12, 12) * 200
-        images = torch.stack([stripes, stripes.T])[labels] + torch.randint(50, (count, 12, 12))
-        write_idx(tmp_path / f"{name}-images-idx3-ubyte.gz", images)
-        write_idx(tmp_path / f"{name}-labels-idx1-ubyte.gz", labels)
+    write_stripes(tmp_path)
     main([str(tmp_path), "--epochs", "15", "--qat-epochs", "2"])
 
     lines = capsys.readouterr().out.splitlines()

@@ -271,9 +271,7 @@ class _Lowering:
             return False
         if (stage := self.stages.after(node)) is None:
             return False
-        arguments = fx.node.map_arg(
-            aten.arguments_of(node), lambda x: self.integers.get(x) or self._as_any(x)
-        )
+        arguments = fx.node.map_arg(aten.arguments_of(node), self._with_grid)
         if (result := self.more.call(node, self._name(node), arguments, stage)) is not None:
             self._note_rounding(self._name(node), stage.grid)
             self._end(result, stage, name)
@@ -349,6 +347,9 @@ class _Lowering:
         if node in self.integers:
             return self.integers[node].node
         return self.absorbed.get(node) or self.floats[node]
+
+    def _with_grid(self, node: fx.Node) -> Any:
+        return self.integers.get(node) or self._as_any(node)
 
     def _module(self, node: fx.Node) -> nn.Module | None:
         return fetch(self.prepared, node.target) if node.op == "call_module" else None

@@ -98,11 +98,11 @@ def _trace(model: nn.Module, example: tuple[Any, ...], dynamic_shapes: Any) -> A
 
 @torch.no_grad()
 def _export(model: nn.Module, example: Example) -> Any:
-    options = {"opset_version": _OPSET, "dynamo": True, "verbose": False}
+    options: Any = {"opset_version": _OPSET, "dynamo": True, "verbose": False}
     with mending(model):  # the exporter takes a last dict for the keyword arguments
         return torch.onnx.export(
             model, (*example.inputs, {}), dynamic_shapes=example.dynamic_shapes, **options
-        )  # type: ignore[arg-type]
+        )
 
 
 def _name_batch(program: Any) -> None:

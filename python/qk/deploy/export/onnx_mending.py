@@ -43,8 +43,8 @@ def _window_sums(rank: int, given: dict[str, Any], shape: Any) -> Tensor:
     """ONNX has no divisor. With enough zeros around the input, every window has its whole size."""
 
     def each(sizes: Any) -> list[int]:
-        sizes = [sizes] if isinstance(sizes, int) else list(sizes)
-        return sizes * (rank // len(sizes))
+        listed = [sizes] if isinstance(sizes, int) else list(sizes)
+        return listed * (rank // len(listed))
 
     kernel, padding = each(given["kernel_size"]), each(given.get("padding", 0))
     stride = each(given.get("stride") or kernel)
