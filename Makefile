@@ -62,9 +62,13 @@ build/tosa/requirements: conformance/requirements-tosa.txt
 	build/tosa/bin/pip install -q -r $<
 	touch $@
 
-conformance: build build/tosa/requirements
-	$(VENV)/bin/pip install -q -r conformance/requirements.txt
-	QK_TOSA_PYTHON=$(CURDIR)/build/tosa/bin/python $(VENV)/bin/pytest conformance
+$(VENV)/conformance: conformance/requirements.txt $(VENV)/qk
+	$(VENV)/bin/pip install -q -r $<
+	touch $@
+
+conformance: $(VENV)/conformance build/tosa/requirements
+	OMP_NUM_THREADS=1 QK_TOSA_PYTHON=$(CURDIR)/build/tosa/bin/python \
+	  $(VENV)/bin/pytest -n auto --maxprocesses 8 --dist worksteal conformance
 
 # --- The torch-free C++, on x86-64.
 

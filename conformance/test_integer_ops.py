@@ -80,7 +80,6 @@ def codes_for(op, bits):
     return [torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), shape) for shape in shapes]
 
 
-@functools.cache
 def exported(op, preset, folder):
     """The inputs span from 0.25 to 64, with a step of their grid between neighbours."""
     torch.manual_seed(0)
@@ -93,22 +92,21 @@ def exported(op, preset, folder):
     quantizer = Quantizer(Copies(op).eval(), PRESETS[preset])
     quantizer.prepare((inputs,), dynamic_shapes=[[[None] * len(each) for each in inputs]])
     if preset == "onnx":
-        quantizer.export_onnx(path := folder / f"{hash(op)}.onnx")
+        quantizer.export_onnx(path := folder / "model.onnx")
     else:
-        quantizer.export_tflite(path := folder / f"{hash(op)}_{preset}.tflite", batch_size=2, float_io=True)
+        quantizer.export_tflite(path := folder / "model.tflite", batch_size=2, float_io=True)
     return quantizer, inputs, path
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("ops")
-
-
-@pytest.mark.parametrize("target", files.TFLITE)
 @pytest.mark.parametrize("preset", ["int8", "int16"])
 @pytest.mark.parametrize("op", OPS)
-def test_litert(op, preset, target, folder):
-    quantizer, inputs, path = exported(op, preset, folder)
+def test_litert(op, preset, tmp_path):
+    model = exported(op, preset, tmp_path)
+    for target in files.TFLITE:
+        check_litert(op, preset, target, *model)
+
+
+def check_litert(op, preset, target, quantizer, inputs, path):
     run = functools.partial(files.TFLITE[target], path, [files.as_nhwc(x) for each in inputs for x in each])
     expected = [files.as_nhwc(y) for y in quantizer.finalize(target)(inputs)]
     if (preset, target) == ("int16", "tflite_micro") and op.startswith("bilinear"):
@@ -144,8 +142,8 @@ def test_inputs_beside_ties(target, tmp_path):
 
 
 @pytest.mark.parametrize("op", OPS)
-def test_onnxruntime(op, folder):
-    quantizer, inputs, path = exported(op, "onnx", folder)
+def test_onnxruntime(op, tmp_path):
+    quantizer, inputs, path = exported(op, "onnx", tmp_path)
     results = files.run_onnx(path, [x for each in inputs for x in each])
     files.assert_equal(results, quantizer.finalize("onnxruntime")(inputs))
     assert files.float_nodes(path) == []

@@ -101,3 +101,12 @@ X = torch.ones(4)
 def test_bad_calls(call, message):
     with pytest.raises(RuntimeError, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "activation", [{"relu": True}, {"clamp_min": 0.0, "clamp_max": 6.0}], ids=["relu", "clamp"]
+)
+def test_an_activation_gives_no_negative_zero(backend, activation):
+    x = torch.tensor([-0.0, -1.0, 0.0]).repeat(16)
+    y = torch.ops.qk.gated_fake_quant(x, torch.tensor(1.0), element="e4m3", **activation)
+    assert_same_bits(y, torch.zeros_like(x))

@@ -143,8 +143,15 @@ class FakeQuant {
 
   template <class F>
   QK_INLINE F activate(F x) const {
-    if (clamps_) return clamp(x, F(floor_), F(ceiling_));
-    return relu_ ? at_least(x, F(Real(0))) : x;
+    if (clamps_) return without_negative_zero(clamp(x, F(floor_), F(ceiling_)));
+    return relu_ ? without_negative_zero(at_least(x, F(Real(0)))) : x;
+  }
+
+  // Processors differ on the greater of -0 and +0. Only a float element would let that show.
+  template <class F>
+  static QK_INLINE F without_negative_zero(F x) {
+    if constexpr (std::is_base_of_v<Minifloats, Element>) return x + Real(0);
+    return x;
   }
 
   // Where x's gradient gets through both the range and the activation. As in torch's hardtanh, it stops at

@@ -42,6 +42,7 @@ ALIASES = {
     "OpOverload": "torch._ops:OpOverload",
     "pytree": "torch.utils._pytree",
     "SympyPrinter": "torch.utils._sympy.printers:PythonPrinter",
+    "without_function_modes": "torch._C:DisableTorchFunction",
 }
 
 

@@ -7,7 +7,7 @@ import torch
 from integer_cases import IMAGE, Apply, blocks, calibrated, config, conv, per_channel, plain_cnn, spec
 from torch import nn
 
-from qk.quantization import Quantizer
+from qk.quantization import Quantizer, QuantizerConfig
 
 
 @pytest.fixture(scope="module")
@@ -124,3 +124,11 @@ def test_eager_mode(activations, rows):
 def test_bad_inputs(cnn, inputs, error, message):
     with pytest.raises(error, match=message):
         cnn[0].compare(inputs)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_its_own_arithmetic_is_not_taken_for_an_eager_models():
+    weights = QuantizerConfig.presets.w8().global_config
+    settings = QuantizerConfig(module_name_configs={"layers.0": weights}, execution_mode="eager")
+    quantizer, _ = calibrated(Apply(lambda x, layer: layer(x) + 1, conv()), settings)
+    assert quantizer.compare(torch.randn(4, *IMAGE)).layers["layers.0"].differing == 0

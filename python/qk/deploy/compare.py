@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qk import _torch
 from qk.deploy.evaluation import batches_of, count_changed, decibels, predictions_in, progress_bar
 from qk.deploy.grid import Grid
 from qk.deploy.layers import IntegerLayer
@@ -115,7 +116,8 @@ class _Comparer:
             def on_output(module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
                 call = next(calls)
                 shown = isinstance(output, Tensor) and output.numel() and (probe.call is None or call == 0)
-                return watch(row, call, module, (args, kwargs), output) if shown else None
+                with _torch.without_function_modes():  # eager mode would take these ops for the model's
+                    return watch(row, call, module, (args, kwargs), output) if shown else None
 
             return on_output
 
