@@ -78,6 +78,15 @@ MODELS = {
     "stack": (Model(lambda y: torch.stack([y[:, 0], y[:, 2]], 1)), None),
     "many parts": (Model(lambda y: torch.cat([y] * 12, 1)), "CONCATENATION CONCATENATION"),
     "a shuffle": (Model(lambda y: y.unflatten(1, (2, 2)).transpose(1, 2).flatten(1, 2)), None),
+    "a channel shuffle": (then(nn.ChannelShuffle(2)), "RESHAPE TRANSPOSE RESHAPE"),
+    "a pixel shuffle": (then(nn.PixelShuffle(2)), "RESHAPE TRANSPOSE RESHAPE"),
+    "a pixel unshuffle": (then(nn.PixelUnshuffle(2)), "RESHAPE TRANSPOSE RESHAPE"),
+    "slices of five dimensions": (Model(lambda y: y.unflatten(1, (2, 2))[:, 1:, :, 1::2, 3]), None),
+    "a crop of five dimensions": (Model(lambda y: F.pad(y.unflatten(1, (2, 2)), (-1, 1, -2, -1))), None),
+    "patches": (
+        Model(lambda y: y.reshape(-1, 4, 3, 2, 4, 2).permute(0, 2, 4, 1, 3, 5).reshape(-1, 12, 16)),
+        None,
+    ),
     "a constant": (Model(lambda y: y - torch.arange(32.0).view(4, 1, 8) / 8), "SUB"),
     "softmax of channels": (then(nn.Softmax(1)), "SOFTMAX"),
 }
@@ -153,6 +162,7 @@ def with_activations(dtype):
         ),
         (then(nn.MaxPool2d(2, dilation=2)), None, r"layers\.0\.0: .*no dilation"),
         (then(nn.Upsample(scale_factor=1.5)), None, r"layers\.0\.0: .*whole factor"),
+        (Model(lambda y: y.reshape(-1, 2, 2, 3, 2, 4, 2) * 2), None, "mul.*at most 6 dimensions"),
         (Model(lambda y: y.flip(2)), None, "does not write flip"),
         (
             then(),

@@ -6,6 +6,7 @@ another order than its input has, and an image stays NHWC from one convolution t
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,6 +18,12 @@ from qk.deploy.export.tflite.file import File
 from qk.deploy.grid import Grid
 
 Order = tuple[int, ...]
+
+# The most dimensions that every runtime's kernel takes.
+_MAX_RANKS = {
+    **dict.fromkeys(("TRANSPOSE", "PAD", "PADV2", "MIRROR_PAD"), 5),
+    **dict.fromkeys(("ADD", "SUB", "MUL", "CONCATENATION"), 6),
+}
 
 
 class Unwritable(Exception):
@@ -76,6 +83,11 @@ class Writer:
         grid: Grid | None,
         **options: Any,
     ) -> Value:
+        if len(shape) > _MAX_RANKS.get(op, len(shape)):
+            raise Unwritable(
+                f"LiteRT's {op} takes at most {_MAX_RANKS[op]} dimensions, but this needs {len(shape)}. "
+                "Flatten some of them first"
+            )
         result = self.new(shape, order, grid)
         assert result.tensor is not None
         self.file.operator(op, inputs, result.tensor, **options)
@@ -94,6 +106,34 @@ class Writer:
         data = None if value.data is None else value.data.reshape(shape)
         return Value(None, tuple(shape), plain(len(shape)), value.grid, data, value.reshapes or value)
 
+    def viewed(self, value: Value, shape: Sequence[int], order: Order | None = None) -> Value:
+        """The file's elements, in the sequence that they have, as another tensor's."""
+        view = Value(None, tuple(shape), order or plain(len(shape)), value.grid)
+        result = self._reshape(self.tensor(value, value.order), view, view.order)
+        return replace(view, tensor=result) if isinstance(result, int) else result
+
+    def transposed(self, value: Value, sizes: Sequence[int], axes: Sequence[int]) -> Value:
+        """The file's elements, viewed with these sizes and permuted. Neighbours that stay so are merged."""
+        kept = [dim for dim, size in enumerate(sizes) if size > 1]
+        runs: list[list[int]] = []
+        for place in (kept.index(dim) for dim in axes if dim in kept):
+            if runs and runs[-1][-1] == place - 1:
+                runs[-1].append(place)
+            else:
+                runs.append([place])
+        if len(runs) < 2:
+            return value
+        before = sorted(runs)
+        merged = [math.prod(sizes[kept[place]] for place in run) for run in before]
+        order = tuple(map(before.index, runs))
+        if len(order) > _MAX_RANKS["TRANSPOSE"]:  # the first two are made neighbours, and are then merged
+            step = [dim for dim in range(len(order)) if dim != order[1]]
+            step.insert(step.index(order[0]) + 1, order[1])
+            value = self.transposed(value, merged, step)
+            return self.transposed(value, [merged[dim] for dim in step], list(map(step.index, order)))
+        x = self.viewed(value, merged)
+        return self.op("TRANSPOSE", [self.tensor(x, x.order), self.integers(order)], x.shape, order, x.grid)
+
     def tensor(self, value: Value, order: Order) -> int:
         """The tensor that holds it in this order."""
         if value.tensor is not None and value.order == order:
@@ -111,6 +151,9 @@ class Writer:
         result: Any
         if (source := value.reshapes) is not None and (kept := _order_before(source, value, order)):
             result = self._reshape(self.tensor(source, kept), value, order)
+        elif _moves(value, order) and len(order) > _MAX_RANKS["TRANSPOSE"]:
+            moved = self.transposed(value, value.stored_shape, list(map(value.order.index, order)))
+            result = self.viewed(moved, value.shape, order)
         elif _moves(value, order):
             axes = self.integers([value.order.index(dim) for dim in order])
             result = self.op(

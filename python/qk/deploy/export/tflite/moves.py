@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qk.deploy.export.tflite.layout import Unwritable, Value, Writer, plain
+from qk.deploy.export.tflite.layout import Unwritable, Value, Writer, channels_last, plain
 
 _RESHAPING = (
     *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze", "ravel"),
@@ -51,9 +52,32 @@ def _part(writer: Writer, x: Value, coordinates: Sequence[Tensor]) -> Value:
 def sliced(writer: Writer, x: Value, spans: Sequence[range]) -> Value:
     if (shape := tuple(map(len, spans))) == x.shape:
         return x
+    if len(shape) > 4:  # too many for TFLite Micro, so one is cut at a time, with those on each side merged
+        dim = next(dim for dim, size in enumerate(shape) if size != x.shape[dim])
+        before, size = math.prod(x.stored_shape[: x.order.index(dim)]), x.shape[dim]
+        flat = writer.viewed(x, (before, size, math.prod(x.shape) // (before * size)))
+        flat = sliced(writer, flat, [range(before), spans[dim], range(flat.shape[2])])
+        x = writer.viewed(flat, (*shape[: dim + 1], *x.shape[dim + 1 :]), x.order)
+        return sliced(writer, x, [*map(range, shape[: dim + 1]), *spans[dim + 1 :]])
     bounds = ([getattr(spans[dim], field) for dim in x.order] for field in ("start", "stop", "step"))
     inputs = [writer.tensor(x, x.order), *map(writer.integers, bounds)]
     return writer.op("STRIDED_SLICE", inputs, shape, x.order, x.grid, offset=False)
+
+
+def shuffled(writer: Writer, name: str, x: Value, factor: int, shape: Sequence[int]) -> Value:
+    """A channel shuffle, a pixel shuffle or its inverse, as one transposition with the channels last."""
+    rank = len(shape)
+    order = channels_last(rank) if name == "channel_shuffle" else (*range(rank - 3), -2, -1, -3)
+    order = tuple(dim % rank for dim in order)
+    x = Value(writer.tensor(x, order), x.shape, order, x.grid)
+    *outer, width, channels = x.stored_shape
+    rows = math.prod(outer)
+    sizes, axes = {
+        "channel_shuffle": ((rows * width, factor, channels // factor), (0, 2, 1)),
+        "pixel_shuffle": ((rows, width, channels // factor**2, factor, factor), (0, 3, 1, 4, 2)),
+        "pixel_unshuffle": ((rows // factor, factor, width // factor, factor, channels), (0, 2, 4, 1, 3)),
+    }[name]
+    return writer.viewed(writer.transposed(x, sizes, axes), shape, order)
 
 
 def padded(writer: Writer, x: Value, pads: Sequence[Sequence[int]], fill: int | str | None = None) -> Value:

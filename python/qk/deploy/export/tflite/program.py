@@ -174,6 +174,9 @@ class _Converter:
         if name == "pad" and arguments["mode"] in ("constant", "reflect"):
             pads = list(zip(arguments["pad"][::2], arguments["pad"][1::2], strict=True))[::-1]
             return moves.padded(writer, x, pads, "reflect" if arguments["mode"] == "reflect" else None)
+        if "shuffle" in name:
+            _, factor = arguments.values()
+            return moves.shuffled(writer, name, x, factor, result.shape)
         if name == "amax":
             return self._reduce(
                 "REDUCE_MAX", x, arguments["dim"] or plain(len(x.shape)), arguments["keepdim"], x.grid
