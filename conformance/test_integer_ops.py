@@ -33,6 +33,7 @@ ON_IMAGES = {
     "mean": lambda x: x.mean((2, 3)),
     "mean of 35": lambda x: F.adaptive_avg_pool2d(x[:, :, :5, :7], 1),
     "mean of channels": lambda x: x.mean(1),
+    "mean on its input's grid": lambda x: torch.cat([x[:, :, :, :14].mean(3, keepdim=True), x], 3),
     "average pool": lambda x: F.avg_pool2d(x, 2),
     "padded average pool": lambda x: F.avg_pool2d(x, 3, 2, 1),
     "average pool without padding": lambda x: F.avg_pool2d(x, 3, 1, 1, count_include_pad=False),

@@ -88,7 +88,11 @@ class Xnnpack(Runtime):
         if not _is_8_bit(op):
             return _BUILT_IN._mean_of(op, sums, count)
         ratio = op.input_grid.scale / op.output_grid.scale
-        return op.output_grid._saturated((sums * (ratio * (ratio.new_ones(()) / count))).round())
+        # It scales the sum of the codes themselves, and rounds only once both zero points are applied.
+        ratio, excess = ratio * (ratio.new_ones(()) / count), op.input_grid.zero_point * count
+        zero_point = op.output_grid.zero_point
+        codes = ((sums + excess) * ratio + (zero_point - excess * ratio)).round()
+        return op.output_grid._saturated(codes - zero_point)
 
     def average_pool(self, op: deploy.AveragePool, q: Tensor) -> Tensor:
         return (
