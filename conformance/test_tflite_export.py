@@ -144,6 +144,32 @@ def test_a_dead_channel(tmp_path):
         files.assert_equal(run(path, [files.as_nhwc(x)]), [files.as_nhwc(quantizer.finalize(target)(x))])
 
 
+def never_positive():
+    nn.init.constant_((conv := nn.Conv2d(4, 4, 1)).bias, -100)
+    return conv
+
+
+@pytest.mark.parametrize(
+    ("model", "activations", "message"),
+    [
+        (then(nn.Upsample(scale_factor=2, mode="bilinear")), "int16", r"layers\.0\.0: .*Micro cannot"),
+        (then(nn.ReflectionPad2d(1)), "int16", r"layers\.0\.0: .*Micro cannot"),
+        (Model(lambda y: y.amax(1)), "int16", "amax: .*Micro does not"),
+        (then(nn.Linear(8, 512), nn.Softmax(-1)), "int8", r"layers\.0\.1: .*abort.*Return the logits"),
+        (then(never_positive(), nn.ReLU()), "int8", r"layers\.0\.0: .*XNNPACK will refuse"),
+        (Model(lambda y: (y - 100).relu()), "int8", "sub: .*Micro will abort"),
+        (Model(lambda y: (y - 100).relu()), "int16", "sub: .*Micro will abort"),
+        (Model(lambda y: (y * -y).relu()), "int8", "mul.*can overflow"),
+        (Model(lambda y: F.hardsigmoid(y * 300)), "int8", "hardsigmoid.*default kernel can overflow"),
+    ],
+)
+def test_it_warns_of_an_op_that_one_runtime_fails_on(model, activations, message, tmp_path):
+    quantizer = prepared(model, QuantizerConfig.presets.litert(activations=activations))
+    with pytest.warns(UserWarning, match=message) as caught:
+        quantizer.export_tflite(tmp_path / "model.tflite")
+    assert caught[-1].filename == __file__
+
+
 def with_activations(dtype):
     spec = {"*": QuantizationSpec(dtype)}
     weights = QuantizerConfig.presets.litert().global_config.op_state_spec

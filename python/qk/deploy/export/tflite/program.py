@@ -13,6 +13,7 @@ from torch import Tensor, fx, nn
 from qk import _torch, deploy
 from qk._capture.aten import canonical
 from qk.deploy.export.tflite import activations, moves, windows
+from qk.deploy.export.tflite.caveats import caveat_of
 from qk.deploy.export.tflite.layout import Unwritable, Value, Writer, channels_last, plain
 from qk.deploy.ops import Binary
 from qk.deploy.program import Instruction, IntegerProgram, Reference
@@ -51,7 +52,9 @@ class _Converter:
             value = self._quantize(op, instruction.args[0].name, result)
         elif isinstance(op, nn.Module):
             _expect_one_type(op)
-            value = self._module(op, values, self._arguments(op, args, kwargs), result)
+            value = self._module(op, values, arguments := self._arguments(op, args, kwargs), result)
+            if caveat := caveat_of(op, arguments, result):
+                warnings.warn(f"{self._writer.name}: {caveat}", stacklevel=7)
         elif op is operator.getitem and isinstance(values[0], list):
             value = values[0][args[1]]
         elif not any(isinstance(each, Tensor) for each in _torch.pytree.tree_leaves(result)):
@@ -124,10 +127,6 @@ class _Converter:
         if isinstance(op, deploy.AveragePool):
             return windows.average_pool(writer, op, x, result.shape)
         if isinstance(op, deploy.Resize):
-            if result.dtype == torch.int16:
-                warnings.warn(
-                    f"{writer.name}: LiteRT can resize int16, but TFLite Micro cannot", stacklevel=7
-                )
             options = {"alignCorners": op.align_corners, "halfPixelCenters": not op.align_corners}
             return windows.resize(writer, "RESIZE_BILINEAR", 2, x, result.shape, **options)
         if isinstance(op, deploy.Mean):
