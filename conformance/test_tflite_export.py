@@ -78,6 +78,15 @@ MODELS = {
     "stack": (Model(lambda y: torch.stack([y[:, 0], y[:, 2]], 1)), None),
     "many parts": (Model(lambda y: torch.cat([y] * 12, 1)), "CONCATENATION CONCATENATION"),
     "a shuffle": (Model(lambda y: y.unflatten(1, (2, 2)).transpose(1, 2).flatten(1, 2)), None),
+    "a channel shuffle": (then(nn.ChannelShuffle(2)), "RESHAPE TRANSPOSE RESHAPE"),
+    "a pixel shuffle": (then(nn.PixelShuffle(2)), "RESHAPE TRANSPOSE RESHAPE"),
+    "a pixel unshuffle": (then(nn.PixelUnshuffle(2)), "RESHAPE TRANSPOSE RESHAPE"),
+    "slices of five dimensions": (Model(lambda y: y.unflatten(1, (2, 2))[:, 1:, :, 1::2, 3]), None),
+    "a crop of five dimensions": (Model(lambda y: F.pad(y.unflatten(1, (2, 2)), (-1, 1, -2, -1))), None),
+    "patches": (
+        Model(lambda y: y.reshape(-1, 4, 3, 2, 4, 2).permute(0, 2, 4, 1, 3, 5).reshape(-1, 12, 16)),
+        None,
+    ),
     "a constant": (Model(lambda y: y - torch.arange(32.0).view(4, 1, 8) / 8), "SUB"),
     "softmax of channels": (then(nn.Softmax(1)), "SOFTMAX"),
 }
@@ -135,6 +144,32 @@ def test_a_dead_channel(tmp_path):
         files.assert_equal(run(path, [files.as_nhwc(x)]), [files.as_nhwc(quantizer.finalize(target)(x))])
 
 
+def never_positive():
+    nn.init.constant_((conv := nn.Conv2d(4, 4, 1)).bias, -100)
+    return conv
+
+
+@pytest.mark.parametrize(
+    ("model", "activations", "message"),
+    [
+        (then(nn.Upsample(scale_factor=2, mode="bilinear")), "int16", r"layers\.0\.0: .*Micro cannot"),
+        (then(nn.ReflectionPad2d(1)), "int16", r"layers\.0\.0: .*Micro cannot"),
+        (Model(lambda y: y.amax(1)), "int16", "amax: .*Micro does not"),
+        (then(nn.Linear(8, 512), nn.Softmax(-1)), "int8", r"layers\.0\.1: .*abort.*Return the logits"),
+        (then(never_positive(), nn.ReLU()), "int8", r"layers\.0\.0: .*XNNPACK will refuse"),
+        (Model(lambda y: (y - 100).relu()), "int8", "sub: .*Micro will abort"),
+        (Model(lambda y: (y - 100).relu()), "int16", "sub: .*Micro will abort"),
+        (Model(lambda y: (y * -y).relu()), "int8", "mul.*can overflow"),
+        (Model(lambda y: F.hardsigmoid(y * 300)), "int8", "hardsigmoid.*default kernel can overflow"),
+    ],
+)
+def test_it_warns_of_an_op_that_one_runtime_fails_on(model, activations, message, tmp_path):
+    quantizer = prepared(model, QuantizerConfig.presets.litert(activations=activations))
+    with pytest.warns(UserWarning, match=message) as caught:
+        quantizer.export_tflite(tmp_path / "model.tflite")
+    assert caught[-1].filename == __file__
+
+
 def with_activations(dtype):
     spec = {"*": QuantizationSpec(dtype)}
     weights = QuantizerConfig.presets.litert().global_config.op_state_spec
@@ -153,6 +188,7 @@ def with_activations(dtype):
         ),
         (then(nn.MaxPool2d(2, dilation=2)), None, r"layers\.0\.0: .*no dilation"),
         (then(nn.Upsample(scale_factor=1.5)), None, r"layers\.0\.0: .*whole factor"),
+        (Model(lambda y: y.reshape(-1, 2, 2, 3, 2, 4, 2) * 2), None, "mul.*at most 6 dimensions"),
         (Model(lambda y: y.flip(2)), None, "does not write flip"),
         (
             then(),
