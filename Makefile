@@ -102,8 +102,9 @@ CUDA_VENV := build/venv-cuda
 CPU_VENV := build/venv-cpu
 # These need nothing of qk's but torch.
 OP_TESTS := $(filter-out $(addprefix tests/test_,bench_report.py cli.py docs.py public.py stored%.py structure.py),$(wildcard tests/test_*.py))
-# `make test` runs every ISA, and the kernels know nothing of which torch calls them.
-ONE_ISA := --backends scalar,reference
+# `make test` runs every ISA, and the kernels know nothing of which torch calls them. The tests still
+# compare the kernels with the reference.
+ONE_ISA := --backends scalar
 TRITON_CODE_TESTS := tests/gpu/test_triton_compile.py tests/gpu/test_replay.py
 IN_INTERPRETER := --backends triton-interpreter -m 'on_backend and not slow and not integration'
 
@@ -141,7 +142,7 @@ test-oldest: $(OLDEST_VENV)/requirements $(CUDA_VENV)/qk
 # --- The GPU back ends. Only gpu-check needs a GPU.
 
 test-triton: $(CUDA_VENV)/qk
-	TRITON_INTERPRET=1 $(CUDA_VENV)/bin/pytest -q $(IN_INTERPRETER)
+	TRITON_INTERPRET=1 $(CUDA_VENV)/bin/pytest -q $(IN_INTERPRETER) $(TRITON_TESTS)
 
 test-gpu-code: $(CUDA_VENV)/qk
 	$(CUDA_VENV)/bin/pytest -q tests/gpu/test_check.py tests/gpu/test_cuda_code.py $(TRITON_CODE_TESTS)

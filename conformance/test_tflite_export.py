@@ -54,6 +54,12 @@ MODELS = {
         Model(lambda y: F.adaptive_max_pool2d(y, (3, 1)).amax(2)),
         "MAX_POOL_2D REDUCE_MAX RESHAPE",
     ),
+    "nearest by large factors": (
+        then(nn.Upsample(scale_factor=(7, 41), mode="nearest-exact")),
+        "RESIZE_NEAREST_NEIGHBOR",
+    ),
+    "an expanded gate": (Model(lambda y: y * y.mean((2, 3), keepdim=True).expand_as(y)), "MEAN MUL"),
+    "a square above a bound": (Model(lambda y: y.clamp_min(0) ** 2), "MUL"),
     "nearest": (then(nn.Upsample(scale_factor=(2, 3))), "RESIZE_NEAREST_NEIGHBOR"),
     "channels last": (
         Model(lambda y, fc: fc(y.permute(0, 2, 3, 1)).permute(0, 3, 1, 2), nn.Linear(4, 3)),
@@ -189,6 +195,7 @@ def with_activations(dtype):
         (then(nn.MaxPool2d(2, dilation=2)), None, r"layers\.0\.0: .*no dilation"),
         (then(nn.Upsample(scale_factor=1.5)), None, r"layers\.0\.0: .*whole factor"),
         (Model(lambda y: y.reshape(-1, 2, 2, 3, 2, 4, 2) * 2), None, "mul.*at most 6 dimensions"),
+        (then(nn.Upsample(scale_factor=41)), None, "nearest-exact"),
         (Model(lambda y: y.flip(2)), None, "does not write flip"),
         (
             then(),
@@ -197,6 +204,7 @@ def with_activations(dtype):
         ),
         (then(nn.ReLU()), with_activations("int16"), r'conv: .* has -32768.*activations="int16"'),
         (then(), with_activations("uint8"), "int8 or int16"),
+        (Model(lambda y: (y, None)), None, "cannot write output 1"),
         (then(), QuantizerConfig(execution_mode="eager"), "needs graph mode"),
     ],
 )

@@ -104,7 +104,8 @@ def _in_input_storage(value: tl.tensor, OPTIONS: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _in_storage(value: tl.tensor, OPTIONS: tl.constexpr) -> tl.tensor:
     if OPTIONS.storage == "e4m3":
-        return minifloats.cast(value, tl.constexpr(OPTIONS.e4m3), False)[0]
+        TYPE: tl.constexpr = OPTIONS.e4m3
+        return minifloats.cast(value, TYPE, False)[0]
     else:
         return (
             value.to(tl.float16).to(tl.float32)
@@ -218,9 +219,8 @@ def _level(x: tl.tensor, fields: tl.tuple, OPTIONS: tl.constexpr) -> tl.tuple:
     if OPTIONS.arithmetic == "reciprocal_input":
         t = _in_input(t, OPTIONS)
     if OPTIONS.floats is not None:
-        return minifloats.cast(
-            tl.where(vanishes, tl.abs(t), t), tl.constexpr(OPTIONS.floats), OPTIONS.rounding == "half_down"
-        )
+        TYPE: tl.constexpr = OPTIONS.floats
+        return minifloats.cast(tl.where(vanishes, tl.abs(t), t), TYPE, OPTIONS.rounding == "half_down")
     else:
         unclamped = _round_integer(t, OPTIONS) + zero_point
         q = _clamp(unclamped, OPTIONS)
@@ -247,7 +247,8 @@ def _fake_quant(inputs: tl.tuple, fields: tl.tuple, OPTIONS: tl.constexpr) -> tl
 def _quant(inputs: tl.tuple, fields: tl.tuple, OPTIONS: tl.constexpr) -> tl.tuple:
     q = _level(inputs[0], fields, OPTIONS)[0]
     if OPTIONS.floats is not None:
-        return minifloats.code_of(q, tl.constexpr(OPTIONS.floats)), True
+        TYPE: tl.constexpr = OPTIONS.floats
+        return minifloats.code_of(q, TYPE), True
     else:
         return tl.where(q == q, q, 0.0).to(tl.int32), True
 
@@ -259,7 +260,8 @@ def _prepare_dequant(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tuple:
     if OPTIONS.storage == "e8m0":
         s = minifloats.from_e8m0(s)
     elif OPTIONS.storage == "e4m3":
-        s = minifloats.value_of(s, tl.constexpr(OPTIONS.e4m3))
+        TYPE: tl.constexpr = OPTIONS.e4m3
+        s = minifloats.value_of(s, TYPE)
     offset = offset.to(tl.float32)
     zero_point = offset if OPTIONS.offset == "zero_point" else tl.full((), OPTIONS.lowest, tl.float32)
     return _whole_scale(s, g.to(tl.float32), OPTIONS), zero_point, offset
@@ -267,11 +269,8 @@ def _prepare_dequant(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _dequant(inputs: tl.tuple, fields: tl.tuple, OPTIONS: tl.constexpr) -> tl.tuple:
-    q = (
-        inputs[0].to(tl.float32)
-        if OPTIONS.floats is None
-        else minifloats.value_of(inputs[0], tl.constexpr(OPTIONS.floats))
-    )
+    TYPE: tl.constexpr = OPTIONS.floats
+    q = inputs[0].to(tl.float32) if OPTIONS.floats is None else minifloats.value_of(inputs[0], TYPE)
     return _restore(q, fields[0], fields[1], fields[2], OPTIONS), True
 
 
@@ -289,7 +288,8 @@ def store_block(
     if OPTIONS.storage == "e8m0":
         s = bits_of(s) >> 23
     elif OPTIONS.storage == "e4m3":
-        s = minifloats.code_of(s, tl.constexpr(OPTIONS.e4m3))
+        TYPE: tl.constexpr = OPTIONS.e4m3
+        s = minifloats.code_of(s, TYPE)
     tl.store(scale + index, narrow(s, scale.dtype.element_ty), exists)
     if OPTIONS.offset == "zero_point":
         m = tl.where(m == m, m, 0.0).to(tl.int32)

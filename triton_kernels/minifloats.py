@@ -17,6 +17,8 @@ _EXPONENT_FIELD = tl.constexpr(0x7F800000)
 
 @dataclass(frozen=True)
 class Minifloat:
+    """Name one as a constexpr before passing it on: Triton 3.6 does not take an option's field for one."""
+
     top: float
     dropped_bits: int  # of float32's fraction
     sign_bit: int  # of a code

@@ -36,7 +36,8 @@ def _quant(inputs: tl.tuple, fields: tl.tuple, OPTIONS: tl.constexpr) -> tl.tupl
     factor, zero_point, lowest, highest = fields
     t = over_scale(inputs[0], factor, OPTIONS)
     if OPTIONS.floats is not None:
-        return minifloats.code_of(t, tl.constexpr(OPTIONS.floats)), True
+        TYPE: tl.constexpr = OPTIONS.floats
+        return minifloats.code_of(t, TYPE), True
     else:
         # No zero point brings a value back from beyond 2^32.
         t = tl.where(t == t, clamp(t, -(2.0**32), 2.0**32), 0.0)
@@ -53,7 +54,8 @@ def _prepare_dequant(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tuple:
 def _dequant(inputs: tl.tuple, fields: tl.tuple, OPTIONS: tl.constexpr) -> tl.tuple:
     scale, zero_point = fields
     if OPTIONS.floats is not None:
-        return minifloats.value_of(inputs[0], tl.constexpr(OPTIONS.floats)) * scale, True
+        TYPE: tl.constexpr = OPTIONS.floats
+        return minifloats.value_of(inputs[0], TYPE) * scale, True
     else:
         return (inputs[0].to(tl.int64) - zero_point).to(OPTIONS.real) * scale, True
 
@@ -111,7 +113,8 @@ def count_steps(t: tl.tensor, fields: tl.tuple, OPTIONS: tl.constexpr) -> tl.tup
     Going through the level, and not clamping R(t) itself, turns -0 into the +0 that an integer would give.
     """
     if OPTIONS.floats is not None:
-        return minifloats.cast(t, tl.constexpr(OPTIONS.floats), False)
+        TYPE: tl.constexpr = OPTIONS.floats
+        return minifloats.cast(t, TYPE, False)
     else:
         zero_point, lowest, highest = fields[2:5]
         level = round_float(t, OPTIONS.rounding) + zero_point

@@ -43,6 +43,10 @@ def decompose(config: QuantizerConfig, graph: fx.Graph) -> None:
         if not (name := aten.name_of(node)) or not can_match(node) or node.kwargs:
             continue
         x, *others = node.args
+        if name in ("add", "sub", "mul"):
+            _broadcast_in_place_of_expand(node)
+        elif name == "clamp_min" and not isinstance(others[0], fx.Node):
+            node.target = _ATEN.clamp.default
         if name in gates:
             factor = _before(node, gates[name], x, like=node)
         elif name == "div" and isinstance(others[0], fx.Node) and others[0].meta["constant"]:
@@ -51,9 +55,25 @@ def decompose(config: QuantizerConfig, graph: fx.Graph) -> None:
             factor = 1 / others[0]
         elif name == "neg":
             factor = -1
+        elif name == "pow" and others[0] == 2:
+            factor = x
         else:
             continue
         node.target, node.args = _ATEN.mul.Tensor, (x, factor)
+
+
+def _broadcast_in_place_of_expand(node: fx.Node) -> None:
+    """As in `x * gate.expand_as(x)`, where the other operand already has the result's shape."""
+    operands = node.all_input_nodes
+    for expanded, other in (operands, operands[::-1]) if len(operands) == 2 else ():
+        if (
+            aten.name_of(expanded) == "expand_as"
+            and expanded.args[1] is other
+            and not expanded.meta["mutated"]
+        ):
+            node.replace_input_with(expanded, expanded.all_input_nodes[0])
+            if not expanded.users:
+                node.graph.erase_node(expanded)
 
 
 def _before(node: fx.Node, op: Any, x: Any, like: fx.Node) -> Any:

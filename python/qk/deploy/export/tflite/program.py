@@ -70,11 +70,14 @@ class _Converter:
     def finish(self) -> bytes:
         self._writer.name = "output"
         outputs = self._resolved(self._program.outputs, self._values)
-        if not all(isinstance(value, Value) for value in outputs) or len(self._inputs) < len(
-            self._program.inputs
-        ):
+        idle = [
+            f"input {index}" for index, name in enumerate(self._program.inputs) if name not in self._inputs
+        ]
+        idle += (f"output {index}" for index, value in enumerate(outputs) if not isinstance(value, Value))
+        if idle:
             raise ValueError(
-                "export_tflite needs each input and output to be a tensor that a quantized op uses"
+                f"export_tflite cannot write {idle[0]}, which is no tensor that a quantized op reads or gives. "
+                "Take it out of the model's forward"
             )
         tensors = [self._writer.tensor(value, _order_at_ends(value.shape)) for value in outputs]
         inputs = [
@@ -113,7 +116,7 @@ class _Converter:
             return Value(None, tuple(result.shape), plain(result.dim()), op.output_grid, result)
         x: Value = values[0]
         if isinstance(op, deploy.Selection):
-            return self._select(op.op, arguments, x, result)
+            return self._select(op, arguments, x, result)
         if isinstance(op, deploy.IntegerLayer):
             return (windows.linear if op.op.kind == "linear" else windows.convolution)(
                 writer, op, x, result.shape
@@ -160,16 +163,15 @@ class _Converter:
         order = tuple(kept.index(dim) for dim in x.order if dim in kept)
         return writer.op(name, inputs, shape, order, grid, keepDims=keepdim)
 
-    def _select(self, name: str, arguments: dict[str, Any], x: Value, result: Any) -> Any:
-        writer = self._writer
+    def _select(self, op: deploy.Selection, arguments: dict[str, Any], x: Value, result: Any) -> Any:
+        writer, name = self._writer, op.op
         if name.startswith(("max_pool", "adaptive_max_pool")) and "indices" not in name:
             shape = (result if isinstance(result, Tensor) else result[0]).shape
             pooled = windows.max_pool(writer, int(name[-2]), arguments, x, shape)
             return pooled if isinstance(result, Tensor) else [pooled, None]
         if "upsample_nearest" in name:
-            return windows.resize(
-                writer, "RESIZE_NEAREST_NEIGHBOR", int(name[-2]), x, result.shape, alignCorners=False
-            )
+            _, *sizes = arguments.values()
+            return windows.nearest(writer, int(name[-2]), lambda y: op._in_float(y, *sizes), x, result.shape)
         if name == "pad" and arguments["mode"] in ("constant", "reflect"):
             pads = list(zip(arguments["pad"][::2], arguments["pad"][1::2], strict=True))[::-1]
             return moves.padded(writer, x, pads, "reflect" if arguments["mode"] == "reflect" else None)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -186,9 +187,21 @@ def _pool(writer: Writer, name: str, x: Value, geometry: _Geometry, shape: Shape
     return fused(writer, name, [tensor], shape, _NHWC, grid, **options)
 
 
+def nearest(writer: Writer, rank: int, upsample: Callable[[Tensor], Tensor], x: Value, shape: Shape) -> Value:
+    """From a pixel's centre LiteRT finds the exact neighbour. torch's float32 positions may miss it."""
+    expected = indices = torch.arange(math.prod(x.shape[-rank:])).float().view(1, 1, *x.shape[-rank:])
+    for dim in range(-rank, 0):
+        expected = expected.repeat_interleave(shape[dim] // x.shape[dim], dim)
+    if not torch.equal(upsample(indices), expected):
+        raise Unwritable(
+            'LiteRT would pick other neighbours. Upsample by a whole factor, with mode="nearest-exact"'
+        )
+    return resize(
+        writer, "RESIZE_NEAREST_NEIGHBOR", rank, x, shape, alignCorners=False, halfPixelCenters=True
+    )
+
+
 def resize(writer: Writer, name: str, rank: int, x: Value, shape: Shape, **options: bool) -> Value:
     x, size = writer.reshaped(x, _as_image(x.shape, rank)), _as_image(shape, rank)
-    if name == "RESIZE_NEAREST_NEIGHBOR" and any(new % old for old, new in zip(x.shape, size, strict=True)):
-        raise Unwritable("LiteRT may pick other neighbours than torch does. Upsample by a whole factor")
     inputs = [writer.tensor(x, _NHWC), writer.integers(size[2:])]
     return writer.reshaped(writer.op(name, inputs, size, _NHWC, x.grid, **options), shape)
