@@ -76,7 +76,7 @@ class _Converter:
         idle += (f"output {index}" for index, value in enumerate(outputs) if not isinstance(value, Value))
         if idle:
             raise ValueError(
-                f"export_tflite cannot write {idle[0]}, which is no tensor that a quantized op reads or gives. "
+                f"export_tflite cannot write {idle[0]}, which is no tensor that a quantized op uses. "
                 "Take it out of the model's forward"
             )
         tensors = [self._writer.tensor(value, _order_at_ends(value.shape)) for value in outputs]
