@@ -231,7 +231,7 @@ class Custom(tq.FakeQuantize):
 def test_accelerate_names_what_it_leaves(make, reason):
     model = nn.ModuleDict({"left": make(), "taken": tq.FakeQuantize()})
     cls = type(model.left)
-    with pytest.warns(UserWarning, match=f"\n  left: {reason}"):
+    with pytest.warns(UserWarning, match=f"\n  {reason}.*: left$"):
         qk.accelerate(model)
     assert (type(model.left), type(model.taken)) == (cls, qk.FakeQuantize)
 
@@ -291,3 +291,11 @@ def test_our_fused_modules_checkpoint_keeps_a_scale_of_one():
     saved.scale.fill_(1)
     loaded.load_state_dict(saved.state_dict())
     assert_same_state(loaded, saved)
+
+
+def test_the_warning_gives_the_reason_a_few_names_and_a_count():
+    class Own(tq.FakeQuantize):
+        pass
+
+    with pytest.warns(UserWarning, match=r"\n  Own may have .*: 0, 1, 2 and 197 more$"):
+        qk.accelerate(nn.Sequential(*(Own() for _ in range(200))))

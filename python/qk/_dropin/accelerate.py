@@ -12,6 +12,7 @@ from torch import nn
 from qk._dropin.fake_quantize import FakeQuantize, FixedQParamsFakeQuantize, FusedMovingAvgObsFakeQuantize
 from qk._dropin.settings import check_simulable
 from qk._dropin.unset import unset_qparams
+from qk._text import first_few
 from qk._training import FakeQuantModule
 from qk._training.hosts import host_name, is_host_instance
 
@@ -40,7 +41,7 @@ def accelerate(model: _Model) -> _Model:
         if reason:
             left[reason].append(name or "the model itself")
     if left:
-        lines = "".join(f"\n  {', '.join(names)}: {reason}" for reason, names in left.items())
+        lines = "".join(f"\n  {reason}: {first_few(names)}" for reason, names in left.items())
         warnings.warn(f"qk.accelerate left these fake-quant modules as they were:{lines}", stacklevel=2)
     elif not any(
         isinstance(module, FakeQuantModule) or _is_torchao_qat(module) for module in model.modules()

@@ -58,6 +58,10 @@ def finalize(progress: Progress) -> nn.Module:
         )
     progress.detach()
     freeze(placement.model)
+    for forward in placement.forwards:  # a copy of a function around one would still call the original
+        forward.unwrap()
+    if hasattr(placement.model, "save_pretrained"):
+        vars(placement.model)["save_pretrained"] = _refuse_to_save
 
     # A plug-in's values need not lie on the integers' grid. A parametrized module's class is shared with
     # its copies, so a further parametrization would reach the prepared model.
@@ -81,6 +85,13 @@ def finalize(progress: Progress) -> nn.Module:
     _drop_idle_quantizers(placement)
     placement.model.register_load_state_dict_pre_hook(check_saved)
     return placement.model.eval().requires_grad_(False)
+
+
+def _refuse_to_save(*args: Any, **kwargs: Any) -> None:
+    raise RuntimeError(
+        "from_pretrained could not read a finalized model's integers. Use "
+        "quantizer.export_compressed_tensors(folder), or quantizer.strip() for the float weights"
+    )
 
 
 def probes(placement: Placement) -> Probes:

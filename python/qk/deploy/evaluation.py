@@ -15,10 +15,10 @@ from qk._torch import pytree
 _QUIET_SECONDS = 2
 
 
-def progress_bar(name: str, inputs: Any, passes: int) -> tqdm[Any]:
+def progress_bar(name: str, inputs: Any, passes: int, unit: str = "pass") -> tqdm[Any]:
     """For that many forward passes of each batch. A short run shows nothing."""
     count = 1 if isinstance(inputs, Tensor | tuple) else len(inputs) if isinstance(inputs, list) else None
-    return tqdm(desc=name, total=count and count * passes, unit="pass", delay=_QUIET_SECONDS, leave=False)
+    return tqdm(desc=name, total=count and count * passes, unit=unit, delay=_QUIET_SECONDS, leave=False)
 
 
 def decibels(signal: float, noise: float) -> float:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -19,7 +19,7 @@ from qk.quantization._eager.placement import EagerPlacement
 from qk.quantization._graph.placement import place
 from qk.quantization._placement import Placement, Site
 from qk.quantization._progress import Context, Progress, progress_of
-from qk.quantization._running import all_or_nothing, copy_of, in_mode
+from qk.quantization._running import all_or_nothing, by_position, copy_of, in_mode
 from qk.quantization._summary import summarize
 from qk.quantization.config import ExecutionMode, QuantizerConfig
 from qk.quantization.spec import FakeQuantizeImplBase
@@ -57,18 +57,22 @@ class Quantizer:
         self._config = QuantizerConfig() if config is None else config
         self._progress: Progress | None = None
 
-    def prepare(self, example_inputs: tuple[Any, ...] | Tensor, dynamic_shapes: Any = None) -> nn.Module:
+    def prepare(
+        self, example_inputs: tuple[Any, ...] | Tensor | Mapping[str, Any], dynamic_shapes: Any = None
+    ) -> nn.Module:
         """Returns the model to train: a new one in graph mode, and the given one in eager mode.
 
         If it fails, the given model is as it was.
 
         Args:
-            example_inputs: The forward's positional arguments. They are the ranges' first batch.
+            example_inputs: The forward's arguments, by position or name. They are the ranges' first batch.
             dynamic_shapes: For graph mode, as `torch.export.export` takes them.
         """
         if self._progress is not None or progress_of(self._model):
             raise RuntimeError("the model is already prepared; make a new Quantizer for a float model")
         inputs = (example_inputs,) if isinstance(example_inputs, Tensor) else example_inputs
+        if isinstance(inputs, Mapping):
+            inputs = by_position(self._model, inputs)
         if not isinstance(inputs, tuple):
             raise TypeError(
                 f"example_inputs must be a tuple of the forward's arguments, not {type(inputs).__name__}"
@@ -262,6 +266,30 @@ class Quantizer:
         from qk.deploy.methods import export_tflite
 
         export_tflite(self._prepared("export_tflite"), copy_of(self._example), path, batch_size, float_io)
+
+    def export_compressed_tensors(self, folder: str | os.PathLike[str]) -> None:
+        """Writes a Hugging Face model with its weights packed, for `from_pretrained` and vLLM."""
+        from qk.deploy.export.compressed_tensors import write
+
+        write(self._prepared("export_compressed_tensors").placement, folder)
+
+    def strip(self) -> nn.Module:
+        """Takes the quantizers off, and returns the given model with its trained float weights.
+
+        This Quantizer is then as it was before `prepare`.
+        """
+        progress = self._prepared("strip")
+        if progress.context is not Context.NONE:
+            raise RuntimeError(f"strip() cannot be called inside {progress.context.name.lower()}_mode()")
+        if isinstance(placement := progress.placement, EagerPlacement):
+            progress.detach()
+            placement.uninstall()
+        else:  # `.to(device)` gives the prepared model buffers of its own
+            tensors = chain(placement.model.named_parameters(), placement.model.named_buffers())
+            own = self._model.state_dict().keys()
+            self._model.load_state_dict({name: each for name, each in tensors if name in own}, strict=False)
+        self._progress = None
+        return self._model
 
     def _prepared(self, method: str) -> Progress:
         if self._progress is None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -49,6 +50,20 @@ def all_or_nothing(model: nn.Module) -> Iterator[None]:
 def _may_be_ours(key: str | int) -> bool:
     """A hook's key is a number. Other changes are the model's own, as when a lazy layer is initialized."""
     return isinstance(key, int) or key.startswith(("_qk", "qk_")) or key in _REPLACED
+
+
+def by_position(model: nn.Module, keywords: Mapping[str, Any]) -> tuple[Any, ...]:
+    """The same arguments of the forward, with its defaults in any gaps."""
+    parameters = inspect.signature(model.forward).parameters.values()
+    defaults = {p.name: p.default for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD}
+    if unknown := [name for name in keywords if name not in defaults]:
+        raise TypeError(f"example_inputs has {unknown[0]!r}, which the forward does not take by position")
+    names = list(defaults)[: 1 + max(map(list(defaults).index, keywords), default=-1)]
+    if missing := [
+        name for name in names if name not in keywords and defaults[name] is inspect.Parameter.empty
+    ]:
+        raise TypeError(f"example_inputs lacks the forward's argument {missing[0]!r}")
+    return tuple(keywords.get(name, defaults[name]) for name in names)
 
 
 def copy_of(inputs: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -23,6 +23,7 @@ class ForwardState:
     def __init__(self) -> None:
         self.counts: dict[str, int] = {}  # of each op, by its place in the code
         self.casts: list[tuple[Tensor, Tensor]] = []  # a weight in another dtype or place, and the weight
+        self.rounded: dict[Any, Tensor] = {}  # the module's own state
 
     def uncast(self, x: Tensor) -> Tensor:
         for cast, weight in self.casts:
@@ -69,10 +70,17 @@ class InterceptedForward:
         module.forward = self
 
     def remove(self) -> None:
+        self.unwrap()
         if self.replaced is None:
             del self.module.forward
         else:
             self.module.forward = self.replaced
+
+    def unwrap(self) -> None:
+        """Takes off what has been put around it since, as accelerate does for mixed precision."""
+        if vars(self.module).get("_original_forward") is self:
+            del self.module._original_forward
+        self.module.forward = self
 
     @property
     def __wrapped__(self) -> Any:

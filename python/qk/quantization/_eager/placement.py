@@ -50,6 +50,7 @@ class EagerPlacement(Placement):
             )
         self._explain_float(planner, tracer)
         self.quantizers, self.storable = planner.quantizers, _storable(planner, tracer)
+        self.forwards: list[InterceptedForward] = []
 
     def install(self) -> None:
         modules = dict(self.model.named_modules())
@@ -57,7 +58,13 @@ class EagerPlacement(Placement):
             _attach(site, modules[site.owners[0]])
         for name, quantizers in self.quantizers.items():
             edges = quantizers.at_edge if quantizers.edges else None
-            InterceptedForward(modules[name], quantizers.handle, edges, self.save_codes)
+            self.forwards.append(InterceptedForward(modules[name], quantizers.handle, edges, self.save_codes))
+
+    def uninstall(self) -> None:
+        for forward in self.forwards:
+            forward.remove()
+        for module in list(self.model.modules()):
+            module._modules.pop(_CONTAINER, None)
 
     def _explain_float(self, planner: EagerPlanner, tracer: Tracer) -> None:
         reasons, owners = self.left_float, {owner for site in self.sites for owner in site.owners}

@@ -24,6 +24,7 @@ from qk.quantization._op_schemas import EMBEDDING, OP_SCHEMAS, OTHER, Axes, OpSc
 from qk.quantization._placement import OUTPUT, Operand, Placement, Site, Source, spec_for
 from qk.quantization.config import ModuleQuantizerConfig
 from qk.quantization.config._resolve import ModuleSpec, OpConfig
+from qk.quantization.config._roles import stacks_of
 from qk.quantization.spec import FakeQuantizeImplBase, QuantizationSpec
 from qk.quantization.spec._factory import placed
 
@@ -131,12 +132,18 @@ class EagerPlanner:
         if entry is None or entry.spec is None:
             return False
         name, axes = self.nearest_name(id(tensor), module), OTHER.weight_axes(1, tensor.dim())
+        functions = {function}
+        if name.attribute in stacks_of(owner := self.modules[name.module]):
+            # transformers indexes such a stack in decoding, and transposes it in training.
+            axes = Axes(2, 1, 3) if getattr(owner, "is_transposed", False) else Axes(1, 2, 3)
+            functions |= {"__getitem__", "transpose", "grouped_mm", "_grouped_mm"}
         owners, schedule = [name.module, module], entry.config.qat_schedule
         weight = self._use(
             name, self.placement.add(str(name), entry.spec, schedule, owners, axes, id(tensor))
         )
-        if weight not in (weights := self.quantizers[module].states.setdefault(function, [])):
-            weights.append(weight)
+        for each in functions:
+            if weight not in (weights := self.quantizers[module].states.setdefault(each, [])):
+                weights.append(weight)
         weight.quantizer.to(tensor.device)(tensor)  # type: ignore[union-attr]
         return True
 

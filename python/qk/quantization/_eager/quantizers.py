@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,8 +36,13 @@ class Weight:
     def is_held_in(self, tensor: Tensor) -> bool:
         return self.quantizer is not None and tensor is getattr(self.owner, self.attribute)
 
-    def quantize_if_held(self, tensor: Tensor) -> Any:
-        return self.quantize(tensor) if self.is_held_in(tensor) else tensor
+    def quantize_if_held(self, state: ForwardState, tensor: Tensor) -> Any:
+        """Once in a forward, however often it is read."""
+        if not self.is_held_in(tensor):
+            return tensor
+        if (key := (self.attribute, id(self.owner), torch.is_grad_enabled())) not in state.rounded:
+            state.rounded[key] = self.quantize(tensor)
+        return state.rounded[key]
 
     def quantize(self, tensor: Tensor, transposed: bool = False) -> Any:
         if self.quantizer is None:
@@ -108,7 +114,9 @@ class ModuleQuantizers:
             state.casts.append((cast := func(*args, **kwargs), source))
             return cast
         for weight in self.states.get(name, ()):
-            args, kwargs = _torch.pytree.tree_map_only(Tensor, weight.quantize_if_held, (args, kwargs))
+            args, kwargs = _torch.pytree.tree_map_only(
+                Tensor, partial(weight.quantize_if_held, state), (args, kwargs)
+            )
         op = self.schema_of(name)
         idle = not (self.calls or self.candidates or self.quantizes_activations)
         if op is None or idle or not any(map(is_quantizable, op.read(args, kwargs))):

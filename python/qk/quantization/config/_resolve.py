@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import chain
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from qk.quantization._op_schemas import OP_SCHEMAS
 from qk.quantization.config._entries import Entries
 from qk.quantization.config._keys import ALL, matching, type_name
 from qk.quantization.config._module_config import MODULE_SPECS, ModuleQuantizerConfig
+from qk.quantization.config._roles import modules_with, stacks_of
 from qk.quantization.config.quantization_config import QuantizerConfig
 from qk.quantization.spec import QuantizationSpec
 
@@ -49,7 +51,12 @@ class ModuleConfigs(dict[str, ModuleQuantizerConfig | None]):
     def __init__(self, config: QuantizerConfig, model: nn.Module) -> None:
         config = config._checked()
         modules = dict(model.named_modules(remove_duplicate=False))
-        overrides = [*_by_type(config, modules.values()), *_by_name(config, modules)]  # the weakest first
+        # The weakest comes first.
+        overrides = [
+            *_by_role(config, modules),
+            *_by_type(config, modules.values()),
+            *_by_name(config, modules),
+        ]
         configs = list(filter(None, [config.global_config, *(override.config for override in overrides)]))
         _check_parameter_names([each for own in configs for each in (own, *own._op_configs())], model)
 
@@ -169,6 +176,28 @@ def _watch(config: Any, label: str) -> Iterator[Entries]:
             elif field not in MODULE_SPECS:
                 for key, own in entries.items():
                     yield from _watch(own, f"{entries.label}[{key!r}]")
+
+
+def _by_role(config: QuantizerConfig, modules: dict[str, nn.Module]) -> Iterator[_Override]:
+    for role, override in config.module_role_configs.items():
+        if not (matches := modules_with(role, modules)):
+            raise ValueError(f"module_role_configs: the model has no {role}")
+        label, plain = f"module_role_configs[{role!r}]", [each for each in matches if not stacks_of(each)]
+        if plain:
+            yield _Override(label, override, plain)
+        for experts in (each for each in matches if stacks_of(each)):
+            yield _Override(f"{label}, for experts", override and _for_experts(override, experts), [experts])
+
+
+def _for_experts(config: ModuleQuantizerConfig, experts: nn.Module) -> ModuleQuantizerConfig:
+    """Which op reads their weights depends on how they are run, so the spec goes on the weights."""
+    if any(config.op_input_spec.values()):
+        warnings.warn(
+            "the inputs of a mixture's experts stay float; their weights are quantized", stacklevel=2
+        )
+    stacks = dict.fromkeys(stacks_of(experts), config.op_state_spec.get("weight"))
+    off = dict.fromkeys(["op_input_spec", "op_output_spec", "op_state_spec"])
+    return config.model_copy(update=off | {"module_state_spec": stacks})
 
 
 def _by_type(config: QuantizerConfig, modules: Iterable[nn.Module]) -> Iterator[_Override]:

@@ -9,6 +9,7 @@ from typing import IO, Any, ClassVar, Literal
 from pydantic import Field, field_validator, model_validator
 from torch import nn
 
+from qk._block_formats import Format
 from qk._text import look_up
 from qk.quantization._settings import Choice, Settings, key_error
 from qk.quantization.config import _keys, _yaml
@@ -18,6 +19,7 @@ from qk.quantization.config._module_config import (
     OpQuantizerConfig,
     each_to_dict,
 )
+from qk.quantization.config._roles import Role
 from qk.quantization.config._schedule import QATSchedule
 from qk.quantization.spec import PerChannelGranularity, QuantizationScheme, QuantizationSpec
 
@@ -61,6 +63,36 @@ class _Presets:
         """The same 8 bits, in the ops that onnxruntime has integer kernels for."""
         return self._for("onnxruntime", "int8", "asymmetric", qat_schedule)
 
+    def llm(
+        self,
+        weights: str | Format,
+        activations: str | Format | None = None,
+        embeddings: str | Format | None = None,
+        *,
+        qat_schedule: QATSchedule | None = None,
+    ) -> QuantizerConfig:
+        """A language model's layers in a format, in eager mode. Norms, routers and adapters stay float.
+
+        Args:
+            activations: A format for the layers' inputs.
+            embeddings: One for the token table and the head.
+        """
+
+        def of(weight: str | Format) -> ModuleQuantizerConfig:
+            inputs: Any = {"*": None if activations is None else QuantizationSpec(format=activations)}  # type: ignore[arg-type]
+            states: Any = {"weight": QuantizationSpec(format=weight)}  # type: ignore[arg-type]
+            return ModuleQuantizerConfig(
+                op_input_spec=inputs,
+                op_output_spec={"*": None},
+                op_state_spec=states,
+                qat_schedule=qat_schedule,
+            )
+
+        roles: Any = {"layers": of(weights)} | ({} if embeddings is None else {"embeddings": of(embeddings)})
+        return QuantizerConfig(
+            global_config=None, execution_mode=ExecutionMode.EAGER, module_role_configs=roles
+        )
+
     def _for(self, runtime: Any, dtype: Any, scheme: Any, schedule: QATSchedule | None) -> QuantizerConfig:
         specs: Any = {"*": QuantizationSpec(dtype=dtype, qscheme=scheme)}
         weight = QuantizationSpec(
@@ -89,6 +121,7 @@ class QuantizerConfig(Settings):
         extra_ops: Types of op to quantize besides the mode's own, such as "embedding", "matmul" or "sub".
         preserved_attributes: The model's attributes that graph mode is to give the models that it builds.
         runtime: "litert" or "onnxruntime", to have a quantizer wherever that runtime holds a tensor.
+        module_role_configs: For a language model's "layers" or "embeddings". A type or a name beats it.
     """
 
     _UNSUPPORTED = dict.fromkeys(["kv_cache_quant_configs"])
@@ -103,6 +136,7 @@ class QuantizerConfig(Settings):
     extra_ops: tuple[str, ...] = Field(default=(), kw_only=True)
     preserved_attributes: tuple[str, ...] = Field(default=(), kw_only=True)
     runtime: Literal["litert", "onnxruntime"] | None = Field(default=None, kw_only=True)
+    module_role_configs: dict[Role, ModuleQuantizerConfig | None] = Field(default={}, kw_only=True)
 
     _read_mode = field_validator("execution_mode", mode="before")(lambda mode: ExecutionMode(mode))
 
@@ -201,7 +235,7 @@ class QuantizerConfig(Settings):
             **config.model_dump(include={"quantize_bias", "save_codes", "runtime"}, exclude_defaults=True),
             **{name: list(value) for name, value in config if value and isinstance(value, tuple)},
             "global_config": config.global_config and config.global_config._to_dict(),
-            **{field: each_to_dict(getattr(config, field)) for field in _SELECTORS},
+            **{field: each_to_dict(getattr(config, field)) for field in ("module_role_configs", *_SELECTORS)},
         }
         return {"quantization_config": {name: value for name, value in fields.items() if value != {}}}
 
