@@ -222,10 +222,10 @@ def test_average_pooling_divides_as_torch_does(rank, ceil_mode, count_include_pa
 
 def test_a_mean_breaks_ties_as_the_target_does():
     q = torch.tensor([[[3, 4], [2, 3], [-2, -1]]], dtype=torch.int8)  # 2.5, 1.5 and -2.5 from the zero point
-    for target, expected in {"xnnpack": [3, 3, -1], "tvm_tonearest": [4, 3, -2], "mlir": [3, 2, -1]}.items():
-        assert Mean("pool", (-1,), False, grid(0.5, 1), grid(0.5, 1), RUNTIMES[target])(q).tolist() == [
-            expected
-        ]
+    results = {"fbgemm": [3, 3, -1], "xnnpack": [4, 2, -2], "tvm_tonearest": [4, 3, -2], "mlir": [3, 2, -1]}
+    for target, expected in results.items():
+        mean = Mean("pool", (-1,), False, grid(0.5, 1), grid(0.5, 1), RUNTIMES[target])
+        assert mean(q).tolist() == [expected]
 
 
 def test_a_mean_that_could_overflow_is_refused():

@@ -241,7 +241,7 @@ def test_arguments_of_the_wrong_type():
         (lambda: Quantizer(mlp), "model"),
         (lambda: Quantizer(mlp(), scheduled()), "config"),
         (lambda: Quantizer(mlp(), process_group=True), "process_group"),
-        (lambda: Quantizer(mlp()).prepare({"input": batch(0)}), "example_inputs"),
+        (lambda: Quantizer(mlp()).prepare([batch(0)]), "example_inputs"),
     ]:
         with pytest.raises(TypeError, match=f"^{name} must be"):
             make()

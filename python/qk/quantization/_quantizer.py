@@ -75,7 +75,7 @@ class Quantizer:
             inputs = by_position(self._model, inputs)
         if not isinstance(inputs, tuple):
             raise TypeError(
-                f"example_inputs must be a tuple of the forward's arguments, not {type(inputs).__name__}"
+                f"example_inputs must be a tuple or a dict of arguments, not {type(inputs).__name__}"
             )
         # Tensors made in inference mode could never be updated.
         with all_or_nothing(self._model), torch.inference_mode(False):

@@ -79,7 +79,7 @@ class InterceptedForward:
     def unwrap(self) -> None:
         """Takes off what has been put around it since, as accelerate does for mixed precision."""
         if vars(self.module).get("_original_forward") is self:
-            del self.module._original_forward
+            del vars(self.module)["_original_forward"]
         self.module.forward = self
 
     @property
