@@ -10,7 +10,7 @@ NATIVE_SOURCES := $(shell find csrc -type f) CMakeLists.txt setup.py pyproject.t
 CXX_FILES := $(shell find csrc tests bench conformance -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: build demo test test-integration test-slow lint format bench bench-compare conformance sanitize emulate \
-        test-install test-wheel test-oldest test-triton test-gpu-code gpu-check clean
+        test-install test-wheel test-oldest test-triton test-gpu-code count-instructions gpu-check clean
 
 $(VENV)/requirements: requirements-dev.txt tests/requirements.txt
 	$(PYTHON) -m venv $(VENV)
@@ -68,7 +68,7 @@ $(VENV)/conformance: conformance/requirements.txt $(VENV)/qk
 
 conformance: $(VENV)/conformance build/tosa/requirements
 	OMP_NUM_THREADS=1 QK_TOSA_PYTHON=$(CURDIR)/build/tosa/bin/python \
-	  $(VENV)/bin/pytest -n auto --maxprocesses 8 --dist worksteal conformance
+	  $(VENV)/bin/pytest -n auto --maxprocesses 8 --dist worksteal conformance -k '$(ONLY)'
 
 # --- The torch-free C++, on x86-64.
 
@@ -96,7 +96,7 @@ emulate: $(VENV)/requirements
 # --- Installing. One wheel, built with CUDA, must pass under a CUDA torch and a CPU-only one.
 
 test-install: build
-	$(VENV)/bin/pytest tests/install
+	$(VENV)/bin/pytest $(or $(INSTALL_TESTS),tests/install)
 
 CUDA_VENV := build/venv-cuda
 CPU_VENV := build/venv-cpu
@@ -120,7 +120,7 @@ $(CUDA_VENV)/qk: $(CUDA_VENV)/requirements $(NATIVE_SOURCES) $(shell find python
 	touch $@
 
 test-wheel: $(CUDA_VENV)/qk
-	$(CUDA_VENV)/bin/pytest -q $(ONE_ISA)
+	$(CUDA_VENV)/bin/pytest -q $(ONE_ISA) $(WHEEL_TESTS)
 	$(PYTHON) -m venv $(CPU_VENV)
 	$(CPU_VENV)/bin/pip install -q torch==2.13.0 numpy pytest hypothesis
 	$(CPU_VENV)/bin/pip install -q --no-deps --force-reinstall build/wheel/*.whl
@@ -146,8 +146,10 @@ test-triton: $(CUDA_VENV)/qk
 
 test-gpu-code: $(CUDA_VENV)/qk
 	$(CUDA_VENV)/bin/pytest -q tests/gpu/test_check.py tests/gpu/test_cuda_code.py $(TRITON_CODE_TESTS)
-	PYTHONPATH=tests/gpu $(CUDA_VENV)/bin/python tests/gpu/counts/count.py
 	$(CUDA_VENV)/bin/python tests/gpu/launch_cost.py
+
+count-instructions: $(CUDA_VENV)/qk
+	PYTHONPATH=tests/gpu $(CUDA_VENV)/bin/python tests/gpu/counts/count.py $(if $(ONLY),'$(ONLY)')
 
 flag = $(if $(2),--$(1) $(2))
 
