@@ -106,8 +106,15 @@ def test_nvfp4_multiplies_what_torchao_would_dequantize():
     assert_same_bits(layer(x), nn.functional.linear(*operands, layer.bias))
 
 
+def clamp_with_a_gradient_at_its_bounds(x, *args, **kwargs):
+    clamped = x.clamp(*args, **kwargs)
+    return x.where(x == clamped, clamped)
+
+
 @pytest.mark.parametrize("base", ["8da4w", "intx"])
-def test_integer_gradients_are_torchaos_but_for_the_last_bits(base):
+def test_integer_gradients_are_torchaos_but_for_the_last_bits(base, monkeypatch):
+    # In torch 2.14, clamp gives no gradient at its bounds, so torchao loses that of the two end codes.
+    monkeypatch.setattr(torch, "clamp", clamp_with_a_gradient_at_its_bounds)
     models, x = with_twin(prepared(base=base)), tie_rich((9, 128))
     ours, theirs = (torch.autograd.grad(model(x).square().mean(), model.parameters()) for model in models)
     for actual, expected in zip(ours, theirs, strict=True):
