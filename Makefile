@@ -144,7 +144,7 @@ test-oldest: $(OLDEST_VENV)/requirements $(CUDA_VENV)/qk
 test-triton: $(CUDA_VENV)/qk
 	TRITON_INTERPRET=1 $(CUDA_VENV)/bin/pytest -q $(IN_INTERPRETER) $(TRITON_TESTS)
 
-test-gpu-code: $(CUDA_VENV)/qk
+test-gpu-code: count-instructions
 	$(CUDA_VENV)/bin/pytest -q tests/gpu/test_check.py tests/gpu/test_cuda_code.py $(TRITON_CODE_TESTS)
 	$(CUDA_VENV)/bin/python tests/gpu/launch_cost.py
 
