@@ -58,7 +58,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         if reason := missing.get(name, "there is none of that name"):
             raise pytest.UsageError(f"cannot time the back end {name}: {reason}")
     names = names or [_C.active_isa(), *(name for name in _GPU_BACKENDS if not missing[name])]
-    on_gpu = metafunc.module.__name__ == "test_gpu"
+    on_gpu = metafunc.module.__name__.startswith("test_gpu")
     metafunc.parametrize("backend", [n for n in names if (n in _GPU_BACKENDS) == on_gpu], indirect=True)
 
 

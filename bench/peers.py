@@ -115,7 +115,7 @@ def _peers_for(w: Workload, compile: bool) -> dict[str, Contender]:
     able = {
         "ATen": (aten, not row.out),
         "torch.compile": (compiled, compile and not row.out),
-        "torchao": (torchao, w.x.is_cpu and not row.out and row.op != "requant"),
+        "torchao": (torchao, not row.out and row.op != "requant"),
         "FBGEMM": (fbgemm, fbgemm_kernels.AVAILABLE and plain and row.op in ("requant", "fake_quant")),
         "onnxruntime": (onnxruntime, row.out and row.op != "requant"),
     }

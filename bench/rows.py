@@ -31,6 +31,7 @@ class Layout:
     axis: int | None = None
     group: int | None = None  # along the last dimension
     channels_last: bool = False
+    tile: tuple[int, ...] | None = None  # any other block
 
     @classmethod
     def flat(cls, size: int) -> Layout:
@@ -38,6 +39,8 @@ class Layout:
 
     @property
     def block(self) -> tuple[int, ...]:
+        if self.tile is not None:
+            return self.tile
         if self.group is not None:
             return (*[1] * (len(self.shape) - 1), self.group)
         return tuple(1 if d == self.axis else size for d, size in enumerate(self.shape))
@@ -48,7 +51,7 @@ class Layout:
 
     @property
     def per_tensor(self) -> bool:
-        return self.axis is None and self.group is None
+        return self.block == self.shape
 
 
 @dataclass(frozen=True)

@@ -4,60 +4,12 @@ from functools import partial
 
 import pytest
 import torch
-from torchao.prototype.mx_formats.config import ScaleCalculationMode
-from torchao.prototype.mx_formats.mx_tensor import MXTensor
-from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
-from torchao.quantization.qat import FakeQuantizerBase
-from torchao.quantization.qat import fake_quantize_config as configs
 
 import qk
 from contest import PER_TENSOR, Contest
 from rows import Layout, Row
+from torchao_formats import COMPILED, EAGER, TORCHAO
 from workload import SCALE, normal
-
-EAGER, COMPILED = "torchao", "torchao compiled"
-
-
-class StraightThrough(torch.autograd.Function):
-    """torchao's MX and NVFP4 layers quantize and dequantize inside such a function."""
-
-    @staticmethod
-    def forward(ctx, x, round_trip):
-        return round_trip(x)
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad, None
-
-
-def mx(dtype):
-    def round_trip(x):
-        return MXTensor.to_mx(x, dtype, 32, ScaleCalculationMode.RCEIL).dequantize(x.dtype)
-
-    return lambda x: StraightThrough.apply(x, round_trip)
-
-
-def nvfp4(x):
-    return NVFP4Tensor.to_nvfp4(x, per_tensor_scale=per_tensor_amax_to_scale(x.abs().max())).dequantize()
-
-
-TORCHAO = {
-    **{
-        name: FakeQuantizerBase.from_config(config)
-        for name, config in {
-            "int4_group": configs.IntxFakeQuantizeConfig(torch.int4, group_size=32, scale_precision=None),
-            "int8_token": configs.IntxFakeQuantizeConfig(
-                torch.int8, "per_token", is_symmetric=False, scale_precision=None
-            ),
-            "int4_weight_only": configs.Int4WeightFakeQuantizeConfig(128, torch.bfloat16),
-            "float8_row": configs.Float8FakeQuantizeConfig(),
-        }.items()
-    },
-    "mxfp8": mx(torch.float8_e4m3fn),
-    "mxfp6": mx("fp6_e2m3"),
-    "mxfp4": mx(torch.float4_e2m1fn_x2),
-    "nvfp4": lambda x: StraightThrough.apply(x, nvfp4),
-}
 
 
 def rows(op, names, *sides):

@@ -14,7 +14,9 @@ from torch import Tensor, nn
 
 import qk
 import qk.quantization
-from networks import MobileNetV2, ResNet18  # type: ignore[import-not-found]  # it is in tests/
+from allocator import gpu_memory_of, memory_of  # type: ignore[import-not-found]  # it is in tests/
+from contest import Contest
+from networks import MobileNetV2, ResNet18  # type: ignore[import-not-found]
 from rows import Layout
 from workload import normal
 
@@ -22,6 +24,30 @@ from workload import normal
 class Trainee(NamedTuple):
     model: nn.Module
     loss: Callable[[], Tensor]  # runs a forward pass
+
+
+def _training_step(trainee: Trainee) -> Callable[[], Tensor]:
+    """Gives the loss. The learning rate is 0, so that every turn does the same work on the same numbers."""
+    optimizer = torch.optim.SGD(trainee.model.parameters(), lr=0.0)
+
+    def step() -> Tensor:
+        (loss := trainee.loss()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    return step
+
+
+def training_contest(trainees: dict[str, Trainee], **fields: Any) -> Contest:
+    steps = {name: _training_step(trainee) for name, trainee in trainees.items()}
+    memory = {}
+    for name, trainee in trainees.items():
+        memory[name] = (memory_of if steps[name]().is_cpu else gpu_memory_of)(trainee.loss)
+        trainee.model.zero_grad()
+    ours = steps.pop("qk")
+    baselines = {name: steps.pop(name) for name in [*steps] if name.startswith(("float", "qk"))}
+    return Contest(ours, steps, baselines, share=1, step=0.3, memory=memory, **fields)
 
 
 def _by_quantizer(
@@ -64,18 +90,20 @@ def _frozen(graph: Any) -> Any:
 
 
 @contextmanager
-def convolutional(layout: Layout) -> Iterator[dict[str, Trainee]]:
-    """int8 weights and activations. Float's batch norm is live even where the others' is frozen."""
-    import coreai_opt.quantization as coreai
+def convolutional(layout: Layout, device: str = "cpu") -> Iterator[dict[str, Trainee]]:
+    """int8 weights and activations. Float's batch norm is live even where the others' is frozen.
 
-    x, frozen = normal(layout), layout.name.endswith("frozen")
-    model = ResNet18() if layout.name.startswith("ResNet") else MobileNetV2()
+    A GPU's row does without the two peers that take longest to prepare, since it may have only minutes.
+    """
+    x, frozen = normal(layout, device), layout.name.endswith("frozen")
+    model = (ResNet18() if layout.name.startswith("ResNet") else MobileNetV2()).to(device)
+    labels = torch.arange(len(x), device=device)
     with torch.no_grad():  # ranges start from the running statistics, which must therefore fit the data
         for _ in range(40):
             model(x)
 
     def loss(model: nn.Module) -> Tensor:
-        return nn.functional.cross_entropy(model(x), torch.arange(len(x)))
+        return nn.functional.cross_entropy(model(x), labels)
 
     def saving_loss(model: nn.Module) -> Tensor:
         with qk.save_codes():
@@ -91,29 +119,36 @@ def convolutional(layout: Layout) -> Iterator[dict[str, Trainee]]:
             "qk": prepare(qk.quantization, model, x, config()),
             "qk without codes": prepare(qk.quantization, model, x, config(save_codes=False)),
             "torch": _by_torch(model, x, frozen),
-            "torchao": freeze(_by_torchao(model, x)),
-            "coreai-opt": freeze(prepare(coreai, model, x, coreai.QuantizerConfig())),
         }
+        if x.is_cpu:
+            import coreai_opt.quantization as coreai
+
+            models["torchao"] = freeze(_by_torchao(model, x))
+            models["coreai-opt"] = freeze(prepare(coreai, model, x, coreai.QuantizerConfig()))
         accelerated = qk.accelerate(deepcopy(models["torch"]))
         trainees = {name: Trainee(each, partial(loss, each)) for name, each in models.items()}
         yield {**trainees, "qk.accelerate": Trainee(accelerated, partial(saving_loss, accelerated))}
 
 
+# The layers of SmolLM2-135M, and those of Llama 3.2 1B.
+_LLAMA_SIZES = "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"
+_LLAMAS = {"cpu": ((576, 1536, 9, 3), torch.float32), "cuda": ((2048, 8192, 32, 8), torch.bfloat16)}
+
+
 @contextmanager
-def llama(layout: Layout) -> Iterator[dict[str, Trainee]]:
-    """Four layers of SmolLM2-135M's shape. Weights are int4 in groups of 32, and inputs int8 by token."""
-    import coreai_opt.quantization as coreai
+def llama(layout: Layout, device: str = "cpu") -> Iterator[dict[str, Trainee]]:
+    """Four layers. Weights are int4 in groups of 32, and inputs int8 by token."""
     import transformers
     from torchao.quantization import qat, quantize_
 
-    shape: Any = {
-        "hidden_size": 576,
-        "intermediate_size": 1536,
-        "num_attention_heads": 9,
-        "num_key_value_heads": 3,
-    }
+    sizes, dtype = _LLAMAS[device]
+    shape: Any = dict(zip(_LLAMA_SIZES, sizes, strict=True))
     config = transformers.LlamaConfig(vocab_size=1024, num_hidden_layers=4, use_cache=False, **shape)
-    model, x = transformers.LlamaForCausalLM(config), torch.randint(1024, layout.shape)
+    with torch.device(device):
+        model, x = (
+            nn.Module.to(transformers.LlamaForCausalLM(config), dtype),
+            torch.randint(1024, layout.shape),
+        )
 
     int4 = torch.int4  # type: ignore[attr-defined]
 
@@ -130,7 +165,6 @@ def llama(layout: Layout) -> Iterator[dict[str, Trainee]]:
         )
 
     ours = qk.quantization.spec.PerBlockGranularity(block_size=32), qk.quantization.spec.PerTokenGranularity()
-    theirs = coreai.spec.PerBlockGranularity(axis=1, block_size=32), coreai.spec.PerChannelGranularity(axis=1)
     of_input = qat.IntxFakeQuantizeConfig(torch.int8, "per_token", is_symmetric=False)
     of_weight = qat.IntxFakeQuantizeConfig(int4, group_size=32)
     quantize_(
@@ -145,8 +179,13 @@ def llama(layout: Layout) -> Iterator[dict[str, Trainee]]:
                 qk.quantization, model, x, eager(qk.quantization, *ours, save_codes=False)
             ),
             "torchao": by_torchao,
-            "coreai-opt": prepare(coreai, model, x, eager(coreai, *theirs)),
         }
+        if x.is_cpu:
+            import coreai_opt.quantization as coreai
+
+            groups = coreai.spec.PerBlockGranularity(axis=1, block_size=32)
+            theirs = eager(coreai, groups, coreai.spec.PerChannelGranularity(axis=1))
+            models["coreai-opt"] = prepare(coreai, model, x, theirs)
         yield {
             name: Trainee(each, partial(lambda m: m(x, labels=x).loss, each)) for name, each in models.items()
         }

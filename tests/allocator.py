@@ -1,8 +1,9 @@
-"""The bytes that a training step takes from torch's CPU allocator, as its profiler reports them."""
+"""The bytes that a training step takes from torch's allocators."""
 
 from itertools import accumulate
 from typing import NamedTuple
 
+import torch
 from torch.profiler import profile, record_function
 
 
@@ -21,3 +22,13 @@ def memory_of(forward):
     turn = next(i for i, event in enumerate(events) if event.name() == "backward pass")
     levels = list(accumulate(event.nbytes() if event.name() == "[memory]" else 0 for event in events))
     return Memory(levels[turn], max(levels))
+
+
+def gpu_memory_of(forward):
+    """The same on a GPU, whose allocator keeps count itself."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    loss = forward()
+    held = torch.cuda.memory_allocated()
+    loss.backward()
+    return Memory(held - before, torch.cuda.max_memory_allocated() - before)
