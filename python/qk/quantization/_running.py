@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from qk._torch import pytree
 
-_REPLACED = ("forward", "load_state_dict", "training")
+_REPLACED = ("forward", "load_state_dict", "train", "training")
 
 
 @contextmanager

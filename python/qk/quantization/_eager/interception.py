@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -14,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from qk import _torch
 from qk._training.saving import Saver, new_saver
+from qk.quantization._eager.override import Override
 from qk.quantization._op_schemas import OP_SCHEMAS
 
 
@@ -56,41 +56,14 @@ class _Interceptor(TorchFunctionMode):
 _torch.never_compile_alone(_Interceptor.__torch_function__)
 
 
-class InterceptedForward:
-    """Puts itself in the place of one module's `forward`.
-
-    Hooks would not do: they miss a direct call of `forward`, and Ctrl-C skips the one that cleans up.
-    """
+class InterceptedForward(Override):
+    """Hooks would not do: they miss a direct call of `forward`, and Ctrl-C skips the one that cleans up."""
 
     def __init__(
         self, module: nn.Module, handler: Handler, edges: Edges | None, saves_codes: bool = False
     ) -> None:
-        self.module, self.handler, self.edges, self.saves_codes = module, handler, edges, saves_codes
-        self.replaced = vars(module).get("forward")
-        module.forward = self
-
-    def remove(self) -> None:
-        self.unwrap()
-        if self.replaced is None:
-            del self.module.forward
-        else:
-            self.module.forward = self.replaced
-
-    def unwrap(self) -> None:
-        """Takes off what has been put around it since, as accelerate does for mixed precision."""
-        if vars(self.module).get("_original_forward") is self:
-            del vars(self.module)["_original_forward"]
-        self.module.forward = self
-
-    @property
-    def __wrapped__(self) -> Any:
-        """For `inspect.signature`, by which `torch.export` and Hugging Face match up arguments."""
-        return self.replaced or inspect.getattr_static(type(self.module), "forward").__get__(self.module)
-
-    @property
-    def __code__(self) -> Any:
-        """`torch.export` reads it, to name the model in errors."""
-        return self.__wrapped__.__code__
+        super().__init__(module)
+        self.handler, self.edges, self.saves_codes = handler, edges, saves_codes
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Nested modules share one mode, so that an op costs the same at any depth.
@@ -106,19 +79,14 @@ class InterceptedForward:
 
     def _forward(self, mode: _Interceptor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.edges is None:
-            return self._call_original(args, kwargs)
+            return self.call_original(args, kwargs)
         # A forward may add to a list or dict of its caller's, so it must get that very one and not a copy.
         rounding, given = _Swap(_at_edge(self.edges, mode, "input")), (args, kwargs)
         try:
-            output = self._call_original(*rounding.apply(given))
+            output = self.call_original(*rounding.apply(given))
             return _torch.pytree.tree_map_only(Tensor, _at_edge(self.edges, mode, "output"), output)
         finally:
             _Swap(rounding.original_of).apply(given)
-
-    def _call_original(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.replaced is None:
-            return type(self.module).forward(self.module, *args, **kwargs)
-        return self.replaced(*args, **kwargs)
 
 
 class _Swap:

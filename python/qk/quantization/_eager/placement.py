@@ -10,6 +10,7 @@ from torch import nn
 from qk import _torch
 from qk._paths import joined
 from qk.quantization._eager.interception import InterceptedForward
+from qk.quantization._eager.override import GuardedTrain, guard_modes
 from qk.quantization._eager.planner import EagerPlanner, StateName, layer_op
 from qk.quantization._eager.quantizers import Weight
 from qk.quantization._eager.tracer import TracedOp, Tracer
@@ -51,9 +52,11 @@ class EagerPlacement(Placement):
         self._explain_float(planner, tracer)
         self.quantizers, self.storable = planner.quantizers, _storable(planner, tracer)
         self.forwards: list[InterceptedForward] = []
+        self._guards: list[GuardedTrain] = []
 
     def install(self) -> None:
         modules = dict(self.model.named_modules())
+        self._guards = guard_modes(self.model)
         for site in self.sites:
             _attach(site, modules[site.owners[0]])
         for name, quantizers in self.quantizers.items():
@@ -61,8 +64,8 @@ class EagerPlacement(Placement):
             self.forwards.append(InterceptedForward(modules[name], quantizers.handle, edges, self.save_codes))
 
     def uninstall(self) -> None:
-        for forward in self.forwards:
-            forward.remove()
+        for stand_in in (*self.forwards, *self._guards):
+            stand_in.remove()
         for module in list(self.model.modules()):
             module._modules.pop(_CONTAINER, None)
 

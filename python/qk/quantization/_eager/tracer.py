@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from qk._paths import is_within
 from qk._torch import base_of, pytree
 from qk.quantization._eager.interception import ForwardState, InterceptedForward
+from qk.quantization._eager.override import guard_modes
 from qk.quantization._eager.quantizers import CHECKPOINTED, ModuleQuantizers, OpQuantizers, is_quantizable
 from qk.quantization._op_schemas import FLOAT_PRODUCTS, OpSchema
 from qk.quantization._running import run_example
@@ -63,6 +64,8 @@ class Tracer:
                     self._model.get_submodule(name), partial(self._handle, module), edges
                 )
                 stack.callback(forward.remove)
+            for guard in guard_modes(self._model):
+                stack.callback(guard.remove)
             run_example(self._model, example_inputs)
 
     def _at_edge(self, module: ModuleQuantizers, role: str, index: int, x: Tensor) -> Tensor:
