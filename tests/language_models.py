@@ -14,3 +14,10 @@ def tiny(kind="Llama", dtype=torch.float32, **options):
         sizes |= {"intermediate_size": 128, "num_key_value_heads": 2}
     config = getattr(transformers, f"{kind}Config")(**sizes, **options)
     return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+
+
+def with_lora(model, **options):
+    import peft
+
+    torch.manual_seed(0)
+    return peft.get_peft_model(model, peft.LoraConfig(**{"r": 4, "target_modules": "all-linear", **options}))

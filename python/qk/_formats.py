@@ -123,6 +123,11 @@ class AffineFormat(NamedTuple):
         sizes = zip(x.shape, self.block_size, strict=True)
         return tuple(1 if block == -1 else (size + block - 1) // block for size, block in sizes)
 
+    def block_of(self, x: Tensor) -> tuple[int, ...]:
+        """Its groups as a `block_size`."""
+        axis = None if self.axis is None else self.axis % x.dim()
+        return self.block_size or tuple(1 if dim == axis else -1 for dim in range(x.dim()))
+
     def _fields_but(self, *names: str) -> dict[str, Any]:
         fields = zip(self._fields, self, strict=True)
         return {name: value for name, value in fields if name not in ("element", *names)}

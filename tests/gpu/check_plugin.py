@@ -9,7 +9,7 @@ import time
 import pytest
 
 OPTIONAL = "accelerate coreai_opt lightning matplotlib onnx onnxruntime onnxscript pydantic regex safetensors"
-OPTIONAL += " ai_edge_litert sklearn torchao tqdm transformers yaml"
+OPTIONAL += " ai_edge_litert peft sklearn torchao tqdm transformers yaml"
 MISSING = re.compile(rf"ModuleNotFoundError: No module named '({OPTIONAL.replace(' ', '|')})'")
 IS_WORKER = "PYTEST_XDIST_WORKER" in os.environ
 

@@ -138,7 +138,6 @@ def test_configs_copy_and_pickle():
         (lambda: ModuleQuantizerConfig(op_input_spec={"x": None}), "expected an index"),
         (lambda: ModuleQuantizerConfig(op_input_spec={-1: None}), "expected an index"),
         (lambda: ModuleQuantizerConfig(op_input_spec={0: None, "0": None}), "0 is given twice"),
-        (lambda: QuantizerConfig(kv_cache_quant_configs={"a": 1}), "does not support kv_cache_quant_configs"),
         (lambda: ModuleQuantizerConfig(op_type_config={"a.*": None}), "expected the name of an op"),
         (lambda: ModuleQuantizerConfig(op_type_config={"mul": None, "mul_": None}), "'mul' is given twice"),
         (

@@ -1,32 +1,18 @@
 """Two gloo processes on loopback."""
 
-import os
-import subprocess
-import sys
-from datetime import timedelta
-
 import pytest
 import torch
 import torch.distributed as dist
 from quantizer_support import assert_same, batch, mlp, prepare, scheduled, train_step
 
 from qk.quantization import QuantizationSpec
+from ranks import as_rank, run_on_two_ranks
 
 
 @pytest.mark.integration
 @pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
 def test_two_ranks(tmp_path):
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "PYTHONPATH": os.pathsep.join(sys.path)}
-    ranks = [
-        subprocess.Popen([sys.executable, __file__, str(rank), tmp_path / "store"], env=environment)
-        for rank in range(2)
-    ]
-    try:
-        assert [rank.wait(timeout=300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_on_two_ranks(__file__, tmp_path)
 
 
 def on_both_ranks(value):
@@ -106,11 +92,8 @@ def check_saved_codes(rank, mode):
 
 
 if __name__ == "__main__":
-    rank = int(sys.argv[1])
-    store = dist.FileStore(sys.argv[2], 2)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=200))
-    for mode in ("eager", "graph"):
-        check_merging(rank, mode)
-        check_histograms(rank, mode)
-        check_saved_codes(rank, mode)
-    dist.destroy_process_group()
+    with as_rank() as (rank, _):
+        for mode in ("eager", "graph"):
+            check_merging(rank, mode)
+            check_histograms(rank, mode)
+            check_saved_codes(rank, mode)

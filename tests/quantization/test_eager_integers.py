@@ -115,6 +115,7 @@ def test_finalizing_in_mid_training_changes_nothing():
         assert flags(quantizer) == before and prepared.training
         assert_same(prepared.state_dict(), state)
         train_step(prepared, torch.optim.SGD(prepared.parameters(), lr=0.1), batch(1))
+        quantizer.step()
     assert not torch.equal(prepared[0].weight, state["0.weight"])
     for _ in range(2):
         assert_same(final(batch(3)), expected)

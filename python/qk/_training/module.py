@@ -18,6 +18,7 @@ from qk._training.codes import saving_step
 from qk._training.ddp import keep_ranges_local
 from qk._training.flags import set_flag
 from qk._training.saving import current_saver, is_ordinary
+from qk._training.sharded import Shards, is_dtensor
 from qk._training.stages import Stages
 from qk._training.state import (
     FLAGS,
@@ -124,6 +125,8 @@ class FakeQuantModule(ExactBuffers):
             return step.activate(x)
         if not (observing and (self.training or self._observes_in_eval())):
             state = state.unobserving()
+        if is_dtensor(x):
+            return self._run_sharded(x, step, state)
         saver = current_saver() if plain else None
         saver = saver if saver and is_ordinary(x) and x.numel() else None
         if self._stages.fused and plain:
@@ -139,12 +142,7 @@ class FakeQuantModule(ExactBuffers):
 
         # From here on the ops are public ones, as an exported program's must be. They are the same in a
         # checkpoint's two passes, as selective checkpointing and compiled code require.
-        if not recompute.may_repeat():
-            if not exported:
-                keep_ranges_local()
-        elif state.enabled is not None:
-            state = state._replace(enabled=recompute.unless_repeated(state.enabled, self.fake_quant_enabled))
-        scale, zero_point = self._stages.observe(self, x.detach(), step, state)
+        scale, zero_point = self._stages.observe(self, x.detach(), step, self._observing_once(state))
         rounder = self._stages.rounder
         if saver and rounder is None and scale.shape == zero_point.shape == (step.format.groups(x) or (1,)):
             return saving_step(saver, x, step, State.fixed(scale, zero_point), self.fake_quant_enabled, False)
@@ -154,6 +152,36 @@ class FakeQuantModule(ExactBuffers):
         if again and _may_fuse():  # to the compiler, a checkpoint is a request to save only its inputs
             return checkpoint(fake_quant, x, step, *in_use, use_reentrant=False)  # type: ignore[no-any-return]
         return fake_quant(x, step, *in_use)
+
+    def _observing_once(self, state: State) -> State:
+        if not recompute.may_repeat():
+            if not exporting():
+                keep_ranges_local()
+        elif state.enabled is not None:
+            return state._replace(enabled=recompute.unless_repeated(state.enabled, self.fake_quant_enabled))
+        return state
+
+    def _run_sharded(self, x: Tensor, step: Step, state: State) -> Tensor:
+        """The state is that of the whole tensor, and the same on every rank. Each rounds its own shard."""
+        if not self._takes_shards():
+            raise RuntimeError(
+                f"{self._label()} cannot take a DTensor, since it has a plug-in or learns its scale"
+            )
+        shards = Shards(self._label(), self.scale, x, step.format.block_of(x))
+        # Two rows that hold each group's extremes move the state as x would.
+        ends = torch.stack([end.flatten() for end in shards.extremes(step, everyones=True)])
+        flat = self._observing_once(state).flat()
+        qparams = self._stages.rule.observe(self, ends, step.grouped(axis=1).without_activation(), flat)
+        scale, zero_point, on = recompute.remembered(*qparams, self.fake_quant_enabled)
+        return shards.around(self._round_shard(shards, step, shards.own(scale), shards.own(zero_point), on))
+
+    def _takes_shards(self) -> bool:
+        return self._stages.fused
+
+    def _round_shard(
+        self, shards: Shards, step: Step, scale: Tensor, zero_point: Tensor, on: Tensor
+    ) -> Tensor:
+        return fake_quant(shards.local, step.grouped(None, shards.block), scale, zero_point, on)
 
     def _run_folded(self, weight: Tensor, gain: Tensor, unfold: bool) -> Tensor:
         """A call on `weight * gain`, as fold.py describes. The gain broadcasts against the weight."""
@@ -316,9 +344,15 @@ class FakeQuantModule(ExactBuffers):
         self._track_flags()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        was_meta = self.observer_enabled.is_meta
         super()._apply(fn, recurse)
+        if was_meta and not self.observer_enabled.is_meta:
+            self._fill_blanks()
         self._track_flags()
         return self
+
+    def _fill_blanks(self) -> None:
+        """After `to_empty`, for a subclass whose state nothing else will set."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A scale or zero point that is set by hand takes the dtype that the kernels keep it in."""

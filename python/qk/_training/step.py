@@ -84,6 +84,10 @@ class State(NamedTuple):
         min_val = torch.full(shape, torch.inf, dtype=torch.float32, device=device)
         return cls.around(min_val, -min_val, eps)
 
+    def flat(self) -> State:
+        """Views with a group in each element of one dimension."""
+        return self._replace(**{name: getattr(self, name).view(-1) for name in self._fields[:4]})
+
     def unobserving(self) -> State:
         """With the observer off, unless it is dynamic and so has no flag."""
         return self if self.enabled is None else self._replace(enabled=torch.zeros_like(self.enabled))
@@ -110,8 +114,8 @@ def observe(x: Tensor, step: Step, state: State) -> None:
 
 def observe_range(low: Tensor, high: Tensor, step: Step, state: State) -> None:
     """Updates the state as a tensor with these extremes would."""
-    flat = State(*(tensor.view(-1) for tensor in state[:4]))._replace(eps=state.eps, enabled=state.enabled)
-    observe(torch.stack([low.flatten(), high.flatten()]), step.grouped(axis=1).without_activation(), flat)
+    ends = torch.stack([low.flatten(), high.flatten()])
+    observe(ends, step.grouped(axis=1).without_activation(), state.flat())
 
 
 def qparams_of(

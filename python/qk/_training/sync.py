@@ -40,14 +40,14 @@ def _range_keepers(model: nn.Module) -> list[Any]:
     for name, module in model.named_modules():
         if module in covered:
             continue
-        owner = module._range_to_merge() if hasattr(module, "_range_to_merge") else None
-        if owner is not None:
+        is_ours = hasattr(module, "_range_to_merge")
+        if is_ours and (owner := module._range_to_merge()) is not None:
             covered.update(module.modules())
             if owner.min_val.numel():
                 keepers.append(module)
             else:
                 unsized.append(name)
-        elif hasattr(module, "calculate_qparams") and "min_val" in module._buffers:
+        elif not is_ours and hasattr(module, "calculate_qparams") and "min_val" in module._buffers:
             foreign.append(name)
     if foreign:
         warnings.warn(

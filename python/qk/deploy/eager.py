@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 import qk
+from qk._paths import joined
 from qk.deploy.checks import check_saved
 from qk.deploy.compare import Probes
 from qk.deploy.grid import Grid
@@ -20,6 +22,8 @@ from qk.deploy.packed import PackedGrid
 from qk.deploy.program import Probe
 from qk.deploy.quantizers import freeze, weight_grid
 from qk.quantization._eager.placement import EagerPlacement, QuantizerContainer
+from qk.quantization._eager.quantizers import Weight
+from qk.quantization._eager.revision import Revised
 from qk.quantization._placement import Placement
 from qk.quantization._progress import Progress
 from qk.quantization.spec import FakeQuantizeImplBase
@@ -58,6 +62,8 @@ def finalize(progress: Progress) -> nn.Module:
         )
     progress.detach()
     freeze(placement.model)
+    for adapted in placement.merging:
+        adapted.merge()
     for forward in placement.forwards:  # a copy of a function around one would still call the original
         forward.unwrap()
     if hasattr(placement.model, "save_pretrained"):
@@ -77,14 +83,38 @@ def finalize(progress: Progress) -> nn.Module:
         if quantizer not in stored:  # tied weights share one
             values = getattr(weight.owner, weight.attribute).detach()
             stored[quantizer] = _as_integers(values, quantizer)
-        integers, dequantize = stored[quantizer]
-        setattr(weight.owner, weight.attribute, integers)
-        parametrize.register_parametrization(weight.owner, weight.attribute, dequantize, unsafe=True)
-        weight.quantizer = None
+        _store(weight, *stored[quantizer])
 
     _drop_idle_quantizers(placement)
+    placement.model.register_load_state_dict_pre_hook(partial(_follow_saved, placement.revised))
     placement.model.register_load_state_dict_pre_hook(check_saved)
     return placement.model.eval().requires_grad_(False)
+
+
+def _store(weight: Weight, integers: nn.Parameter, dequantize: nn.Module) -> None:
+    setattr(weight.owner, weight.attribute, integers)
+    parametrize.register_parametrization(weight.owner, weight.attribute, dequantize, unsafe=True)
+    weight.quantizer = None
+
+
+@torch.no_grad()
+def _follow_saved(
+    revised: list[Revised], model: nn.Module, state: dict[str, Any], prefix: str, *_: Any
+) -> None:
+    """Where the two format versions differ, has each weight be integers or floats as the saved one is."""
+    paths = {module: path for path, module in model.named_modules(prefix=prefix[:-1])}
+    for site, weight in ((each.site, weight) for each in revised for weight in each.weights):
+        owner, name = weight.owner, weight.attribute
+        if owner not in paths:
+            continue
+        if parametrize.is_parametrized(owner, name):
+            if joined(paths[owner], name) in state:
+                values = getattr(owner, name)
+                owner.parametrizations[name].original = nn.Parameter(values, requires_grad=False)  # type: ignore[index]
+                parametrize.remove_parametrizations(owner, name, leave_parametrized=False)
+        elif joined(paths[owner], f"parametrizations.{name}.original") in state:
+            values = getattr(owner, name).detach()
+            _store(weight, *_as_integers(values, site.quantizer.to(values.device)))
 
 
 def _refuse_to_save(*args: Any, **kwargs: Any) -> None:

@@ -18,10 +18,16 @@ from qk.deploy.report import Comparison
 from qk.deploy.runtimes import Runtime, runtime_for
 from qk.deploy.simulator import simulate
 from qk.quantization._progress import Progress
+from qk.quantization._running import is_sharded
 
 
 def finalize(progress: Progress, target: str | Runtime) -> nn.Module:
     prepared, runtime = progress.placement.model, runtime_for(target)
+    if is_sharded(prepared):
+        raise ValueError(
+            "finalize() cannot copy a sharded model. Load its full state_dict into an unsharded one that was "
+            "prepared with the same config, or use export_compressed_tensors()"
+        )
     if not isinstance(prepared, TrainableGraph):
         return eager.finalize(progress)
     result = simulate(lower(prepared, runtime))

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from qk.quantization.spec.fake_quantize import check_saved_quantizers
+from qk._paths import joined
+from qk._training.state import QPARAMS, RANGE
+from qk.quantization.spec.fake_quantize import FakeQuantizeImplBase, check_saved_quantizers
 
 if TYPE_CHECKING:
     from qk.quantization._progress import Progress
@@ -27,6 +30,7 @@ class Loader:
             model.register_load_state_dict_post_hook(self._after),
         ]
         self._loading: tuple[list[str], Callable[[], None]] | None = None  # torch's errors, and the undoing
+        self._waiting: dict[str, Tensor] = {}
         vars(model)["load_state_dict"] = self.load_state_dict
 
     def __getstate__(self) -> dict[str, Any]:
@@ -37,18 +41,46 @@ class Loader:
             hook.remove()
         del vars(self._progress.placement.model)["load_state_dict"]
 
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         model, undo = self._progress.placement.model, self._snapshot()
+        if not (args[0] if args else kwargs.get("strict", True)):
+            state_dict = self._in_whole_pairs(state_dict)
         try:
-            return type(model).load_state_dict(model, *args, **kwargs)
+            return type(model).load_state_dict(model, state_dict, *args, **kwargs)
         except BaseException:
             undo()
             raise
 
+    def _in_whole_pairs(self, shard: Any) -> Any:
+        """A sharded checkpoint may part a scale from its zero point. The first to come waits for the other."""
+        model = self._progress.placement.model
+        pairs = [
+            [joined(path, name) for name in names]
+            for path, module in model.named_modules()
+            if isinstance(module, FakeQuantizeImplBase)
+            for names in (RANGE, QPARAMS)
+        ]
+        if not (parted := [pair for pair in pairs if (pair[0] in shard) != (pair[1] in shard)]):
+            return shard
+        shard = copy.copy(shard)
+        for pair in parted:
+            given, other = pair if pair[0] in shard else pair[::-1]
+            if other in self._waiting:
+                shard[other] = self._waiting.pop(other)
+            else:
+                self._waiting[given] = shard.pop(given)
+        return shard
+
     def _before(self, model: nn.Module, state: dict[str, Any], prefix: str, *reports: Any) -> None:
-        self._progress.check_saved(state, prefix)
-        check_saved_quantizers(model, state, prefix)
-        self._loading = reports[-1], self._snapshot()
+        placement, undo = self._progress.placement, self._snapshot()
+        before = placement.version
+        placement.set_version(self._progress.check_saved(state, prefix))
+        try:
+            check_saved_quantizers(model, state, prefix)
+        except RuntimeError:
+            placement.set_version(before)
+            raise
+        self._loading = reports[-1], undo
 
     def _after(self, *_: Any) -> None:
         assert self._loading is not None
@@ -60,7 +92,8 @@ class Loader:
 
     def _snapshot(self) -> Callable[[], None]:
         """A function that brings the present state back."""
-        progress = self._progress
+        progress, version = self._progress, self._progress.placement.version
+        progress.fill_blanks()
         modules = [module for site in progress.placement.sites for module in site.quantizer.modules()]
         tables: list[Any] = [table for module in modules for table in (module._buffers, module._parameters)]
         places = [(table, name) for table in tables for name in table if table[name] is not None]
@@ -73,6 +106,7 @@ class Loader:
         by_hand = {site.quantizer: site.quantizer._always_observes for site in progress.placement.sites}
 
         def undo() -> None:
+            progress.placement.set_version(version)
             for table, name, tensor, memory, values in saved:
                 tensor.data = values if memory.is_inference() else memory.copy_(values)
                 table[name] = tensor

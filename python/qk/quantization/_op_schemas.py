@@ -109,8 +109,10 @@ OP_SCHEMAS |= {
 }
 
 
-def schema_of_named(name: str) -> OpSchema:
-    """For a function that is quantized only because a config names it."""
+def schema_of_named(name: str, inputs: int = 1) -> OpSchema:
+    """For a function that is quantized only because a config names it. Its first arguments are its inputs."""
+    if inputs > 1:
+        return OpSchema(name, _in_order("query", "key", "value", *[""] * inputs)[:inputs])
     return OpSchema(name, ((1, ""), (2, "")) if name == "einsum" else _in_order("input"))
 
 

@@ -76,6 +76,8 @@ class Site:
 class Placement:
     """What a mode hands to the Quantizer: a model with quantizers in it, and where they are."""
 
+    version = newest_version = 1  # of the checkpoint format; see _eager/revision.py
+
     def __init__(self, model: nn.Module, config: QuantizerConfig) -> None:
         self.model, self.quantize_bias, self.save_codes = model, config.quantize_bias, config.save_codes
         self.configs = ModuleConfigs(config, model)
@@ -92,6 +94,13 @@ class Placement:
 
     def install(self) -> None:
         """Makes any changes to the user's own model. It comes once nothing in `prepare` can fail."""
+
+    def refresh(self) -> None:
+        """Catches up with what the user has done to the model since."""
+
+    def set_version(self, version: int) -> None:
+        """Places the quantizers as checkpoints of that format version have them."""
+        self.version = version
 
     def add(
         self,

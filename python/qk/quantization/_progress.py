@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from enum import IntEnum
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -12,10 +13,9 @@ from torch import Tensor, nn
 from qk._training import Rule
 from qk.quantization._checkpoints import Loader
 from qk.quantization._placement import Placement, Site
+from qk.quantization._watch import Watch
 from qk.quantization.config import QATSchedule
 from qk.quantization.spec._coverage import DataRange
-
-FORMAT_VERSION = 1
 
 # Buffers of the prepared model.
 _STEP, _CONTEXT, _FORMAT = "qk_step", "qk_context", "qk_format_version"
@@ -56,15 +56,18 @@ class Progress:
 
     def __init__(self, placement: Placement) -> None:
         self.placement, self.count, self.context = placement, 0, Context.NONE
+        self._saved_context = 0  # the latest checkpoint's, which may have come in an earlier shard
         schedules = [site.schedule for site in placement.sites] + [
             schedule for _, schedule in placement.folded
         ]
         self.has_schedule = any(schedules)
         model = placement.model
         device = next((tensor.device for tensor in chain(model.parameters(), model.buffers())), None)
-        for name, value in {_FORMAT: FORMAT_VERSION, _STEP: 0, _CONTEXT: 0}.items():
+        for name, value in self._counts().items():
             model.register_buffer(name, torch.tensor(value, device=device))
-        self._loader = Loader(self)
+        self._is_blank = self._buffer(_STEP).is_meta
+        self._loader, self.watch = Loader(self), Watch(self)
+        self._hook = model.register_state_dict_pre_hook(partial(Progress.fill_blanks, self))
         setattr(model, _ATTRIBUTE, self)
         self.enter(Context.NONE)
 
@@ -74,9 +77,20 @@ class Progress:
 
     def detach(self) -> None:
         """For a copy of a prepared model that will not be trained."""
-        self._loader.remove()
+        for hook in (self._loader, self.watch, self._hook):
+            hook.remove()
         for name in (_ATTRIBUTE, *self.BUFFERS):
             delattr(self.placement.model, name)
+
+    def _counts(self) -> dict[str, int]:
+        return {_FORMAT: self.placement.version, _STEP: self.count, _CONTEXT: self.context.value}
+
+    def fill_blanks(self, *_: Any) -> None:
+        """`to_empty` leaves garbage in the buffers of a model that was built on the meta device."""
+        if self._is_blank and not self._buffer(_STEP).is_meta:
+            self._is_blank = False
+            for name, value in self._counts().items():
+                self._buffer(name).fill_(value)
 
     @property
     def is_validating(self) -> bool:
@@ -84,6 +98,8 @@ class Progress:
         return self._trains and not self.placement.model.training
 
     def enter(self, context: Context) -> None:
+        self.fill_blanks()
+        self.placement.refresh()
         self.context = context
         self._trains = context is Context.TRAINING  # compiled code then need not tell the other two apart
         self._buffer(_CONTEXT).fill_(context.value)
@@ -118,16 +134,20 @@ class Progress:
     def _buffer(self, name: str) -> Tensor:
         return self.placement.model.get_buffer(name)
 
-    def check_saved(self, state: dict[str, Any], prefix: str) -> None:
-        saved = {name: _as_count(prefix + name, state) for name in (_FORMAT, _STEP, _CONTEXT)}
-        if saved[_FORMAT] not in (None, FORMAT_VERSION):
+    def check_saved(self, state: dict[str, Any], prefix: str) -> int:
+        """Gives its format version."""
+        saved = {name: _as_count(prefix + name, state) for name in self.BUFFERS}
+        if saved[_FORMAT] not in (None, 1, newest := self.placement.newest_version):
             raise RuntimeError(
-                f"the checkpoint's {prefix}{_FORMAT} is {saved[_FORMAT]}, but this qk reads {FORMAT_VERSION}"
+                f"the checkpoint's {prefix}{_FORMAT} is {saved[_FORMAT]}, but for this model and config this "
+                f"qk reads {'1 or 2' if newest > 1 else 1}"
             )
         if saved[_CONTEXT] not in (None, *Context):
             raise RuntimeError(
                 f"the checkpoint's {prefix}{_CONTEXT} is {saved[_CONTEXT]}, which is no context"
             )
+        self._saved_context = self._saved_context if saved[_CONTEXT] is None else saved[_CONTEXT]
+        return saved[_FORMAT] or self.placement.version
 
     def recount(self) -> None:
         self.count = int(self._buffer(_STEP))
@@ -136,7 +156,8 @@ class Progress:
     def resume(self) -> None:
         """After a load. With no schedule, flags that were saved in this context may have been set by hand."""
         self.recount()
-        if self.has_schedule or int(self._buffer(_CONTEXT)) != self.context:
+        is_revised = any(site.quantizer._progress is not self for site in self.placement.sites)
+        if self.has_schedule or is_revised or self._saved_context != self.context:
             self.enter(self.context)
         elif self.context is Context.NONE:
             for site in self.placement.sites:

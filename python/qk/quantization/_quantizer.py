@@ -81,6 +81,7 @@ class Quantizer:
         with all_or_nothing(self._model), torch.inference_mode(False):
             self._example, self._dynamic_shapes = copy_of(inputs), dynamic_shapes
             placement = self._place()
+            placement.configs.expect_caches()
             for warning in placement.diagnostics():
                 warnings.warn(warning, stacklevel=2)
             placement.install()
@@ -127,7 +128,7 @@ class Quantizer:
         model = progress.placement.model if model is None else model
         if not isinstance(model, nn.Module) or progress.placement.model not in model.modules():
             raise ValueError(f"{method}() takes the model that prepare() returned, or a wrapper of it")
-        sites = progress.placement.sites
+        sites, writes = progress.placement.sites, progress.watch.writes()
         with in_mode(model, training=context is Context.TRAINING), forgetting(sites if reset else []):
             try:
                 progress.enter(context)
@@ -139,6 +140,7 @@ class Quantizer:
             warn_of_lag(sites)
         else:
             warn_of_untrained(sites)
+            progress.watch.left_training(writes)
 
     def step(self) -> None:
         """Adds 1 to the count and applies the schedules. Call it after each batch, or after each epoch."""
@@ -186,6 +188,7 @@ class Quantizer:
             raise RuntimeError(
                 f"{method}() would fight the config's qat_schedule; use step(), or a config with no schedule"
             )
+        progress.watch.is_on = False
         for site in progress.placement.sites if module is None else self._sites_in(method, module):
             getattr(site.quantizer, method)()
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from qk._torch import pytree
+from qk._training.sharded import is_dtensor
 
 _REPLACED = ("forward", "load_state_dict", "train", "training")
 
@@ -72,6 +73,28 @@ def copy_of(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(pytree.tree_map_only(Tensor, lambda x: copies.setdefault(id(x), x.detach().clone()), inputs))
 
 
+def is_sharded(model: nn.Module) -> bool:
+    return bool(_fsdp_units(model)) or any(map(is_dtensor, model.parameters()))
+
+
+def _fsdp_units(model: nn.Module) -> list[Any]:
+    return [m for m in model.modules() if any(kind.__name__ == "FSDPModule" for kind in type(m).__mro__)]
+
+
+def gathered_parameters(model: nn.Module) -> dict[int, Tensor]:
+    """In a forward, FSDP puts a whole tensor in each parameter's place. From its id, to the parameter."""
+    found: dict[int, Tensor] = {}
+    for unit in _fsdp_units(model):
+        unit.reshard()
+        sharded = list(unit.parameters())
+        unit.unshard()
+        found |= {
+            id(whole): own for whole, own in zip(unit.parameters(), sharded, strict=True) if whole is not own
+        }
+        unit.reshard()
+    return found
+
+
 def run_example(model: nn.Module, inputs: tuple[Any, ...]) -> None:
     """In eval mode, and on copies, since a forward may write to its arguments."""
     trainable = {parameter: parameter.requires_grad for parameter in model.parameters()}
@@ -79,6 +102,8 @@ def run_example(model: nn.Module, inputs: tuple[Any, ...]) -> None:
         with in_mode(model, training=False), torch.no_grad():
             model(*copy_of(inputs))
     finally:
+        for unit in _fsdp_units(model):  # the outermost stays gathered until a backward pass
+            unit.reshard()
         for parameter, requires_grad in trainable.items():  # an override of train() may set it
             if parameter.requires_grad != requires_grad:
                 parameter.requires_grad = requires_grad

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import tempfile
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,11 +15,14 @@ from torch import Tensor, nn
 
 from qk._ops.block_functions import block_dequant, block_quant, pack, tensor_scale
 from qk._paths import joined
+from qk._training.sharded import is_dtensor
 from qk.deploy.evaluation import progress_bar
 from qk.deploy.extras import require
+from qk.quantization._eager.lora import adapted_layers
 from qk.quantization._eager.placement import EagerPlacement, QuantizerContainer
 from qk.quantization._placement import Placement
 from qk.quantization._progress import Progress
+from qk.quantization._running import is_sharded
 from qk.quantization.spec._formats import FormatQuantizer
 
 _SHARD_BYTES = 2**30  # one is held in memory at a time
@@ -56,28 +59,39 @@ class _Scheme(NamedTuple):
 
 @torch.no_grad()
 def write(placement: Placement, folder: str | os.PathLike[str]) -> None:
-    model: Any = placement.model
+    model: Any = getattr(
+        placement.model, "get_base_model", lambda: placement.model
+    )()  # inside PEFT's wrapper
     if not (isinstance(placement, EagerPlacement) and hasattr(model, "save_pretrained")):
         raise ValueError(
             "export_compressed_tensors needs a transformers model that was prepared in eager mode"
         )
-    quantizers = _weight_quantizers(placement)
+    if adapted_layers(model):
+        raise ValueError("the model has LoRA adapters. Call its merge_and_unload(), and then export")
+    quantizers = _weight_quantizers(placement, model)
     schemes = {name: _scheme_of(each, model.get_submodule(name).weight) for name, each in quantizers.items()}
     folder = Path(folder).resolve()
     if not folder.parent.is_dir() or (folder.exists() and (folder.is_file() or any(folder.iterdir()))):
         raise FileExistsError(f"cannot write {folder}: it must be a new or empty folder, in one that exists")
 
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        (new := Path(scratch, folder.name)).mkdir()
-        _write_shards(_tensors(model, quantizers, schemes), new)
-        _write_configs(model, schemes, new)
-        new.replace(folder)
+    tensors, sharded = _tensors(model, quantizers, schemes), is_sharded(model)
+    if sharded and torch.distributed.get_rank() > 0:
+        deque(tensors, maxlen=0)  # every rank has a part in gathering them
+    else:
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            (new := Path(scratch, folder.name)).mkdir()
+            _write_shards(tensors, new)
+            _write_configs(model, schemes, new)
+            new.replace(folder)
+    if sharded:
+        torch.distributed.barrier()
 
 
-def _weight_quantizers(placement: EagerPlacement) -> dict[str, Any]:
+def _weight_quantizers(placement: EagerPlacement, model: nn.Module) -> dict[str, Any]:
     """By their modules' names."""
-    names = {module: name for name, module in placement.model.named_modules()}
-    stored = {weight.quantizer for weight in placement.storable}
+    names = {module: name for name, module in model.named_modules()}
+    storable = [weight for weight in placement.storable if weight.quantizer]
+    stored = {weight.quantizer for weight in storable}
     for site in placement.sites:
         if not site.quantizer.is_weight:
             raise ValueError(
@@ -88,15 +102,15 @@ def _weight_quantizers(placement: EagerPlacement) -> dict[str, Any]:
             raise ValueError(
                 f"cannot export {site.name}: it is computed, or the model also reads it in float"
             )
-    for weight in placement.storable:
+    for weight in storable:
         if not isinstance(weight.owner, nn.Linear) or weight.attribute != "weight":
             raise ValueError(
                 f"cannot export {joined(names[weight.owner], weight.attribute)}: transformers loads packed "
                 "weights only into Linear layers. Leave it float, or use strip() and the format's own tool"
             )
-    if not placement.storable:
+    if not storable:
         raise ValueError("export_compressed_tensors found no quantized weight")
-    return {names[weight.owner]: weight.quantizer for weight in placement.storable}
+    return {names[weight.owner]: weight.quantizer for weight in storable}
 
 
 def _scheme_of(quantizer: Any, weight: Tensor) -> _Scheme:
@@ -126,12 +140,16 @@ def _tensors(
         for key in keys:
             module, _, attribute = key.rpartition(".")
             if attribute == "weight" and module in quantizers:
-                packed = _packed(quantizers[module], schemes[module], state[key].detach())
+                packed = _packed(quantizers[module], schemes[module], _whole(state[key]))
                 yield from ((joined(module, name), tensor) for name, tensor in packed.items())
             elif id(state[key]) not in written:
                 written.add(id(state[key]))
-                yield key, state[key].detach()
+                yield key, _whole(state[key])
             bar.update()
+
+
+def _whole(tensor: Any) -> Any:
+    return (tensor.full_tensor() if is_dtensor(tensor) else tensor).detach()
 
 
 def _packed(quantizer: FormatQuantizer, scheme: _Scheme, weight: Tensor) -> dict[str, Tensor]:
@@ -195,7 +213,10 @@ def _write_configs(model: Any, schemes: dict[str, _Scheme], folder: Path) -> Non
         targets[scheme].append(name)
     containers = {scheme.container for scheme in targets}
     config = json.loads(model.config.to_json_string())
-    config |= {"architectures": [type(model).__name__], "dtype": str(model.dtype).removeprefix("torch.")}
+    config |= {
+        "architectures": [type(model).__name__.removeprefix("FSDP")],
+        "dtype": str(model.dtype).removeprefix("torch."),
+    }
     if model.get_output_embeddings() in map(model.get_submodule, schemes):
         config["tie_word_embeddings"] = False
     config["quantization_config"] = {

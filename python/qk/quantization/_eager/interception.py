@@ -124,7 +124,7 @@ def _at_edge(edges: Edges, mode: _Interceptor, role: str) -> Callable[[Tensor], 
     indices = count()
 
     def passed(x: Tensor) -> Tensor:
-        own, mode.current = mode.current, (_unchanged, mode.current[1])
+        own, mode.current = mode.current, (unchanged, mode.current[1])
         try:
             return edges(role, next(indices), x)
         finally:
@@ -133,5 +133,5 @@ def _at_edge(edges: Edges, mode: _Interceptor, role: str) -> Callable[[Tensor], 
     return passed
 
 
-def _unchanged(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], _: ForwardState) -> Any:
+def unchanged(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], _: ForwardState) -> Any:
     return func(*args, **kwargs)

@@ -113,7 +113,8 @@ def _overriding_anew(model: nn.Module) -> Iterator[None]:
     overrides = [
         own
         for module in model.modules()
-        if (own := vars(module).get(_ATTRIBUTE)) and getattr(vars(module).get("forward"), "__self__", None) is own
+        if (own := vars(module).get(_ATTRIBUTE))
+        and getattr(vars(module).get("forward"), "__self__", None) is own
     ]
     for override in overrides:
         override.remove()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,10 +11,14 @@ from torch import nn
 
 from qk import _torch
 from qk._paths import joined
+from qk._text import first_few
+from qk._training.sharded import SHARD_FIRST
 from qk.quantization._eager.interception import InterceptedForward
+from qk.quantization._eager.lora import MergingForward, adapted_layers, merged_weight, why_unmergeable
 from qk.quantization._eager.override import GuardedTrain, guard_modes
 from qk.quantization._eager.planner import EagerPlanner, StateName, layer_op
 from qk.quantization._eager.quantizers import Weight
+from qk.quantization._eager.revision import revised_sites
 from qk.quantization._eager.tracer import TracedOp, Tracer
 from qk.quantization._op_schemas import EMBEDDING
 from qk.quantization._placement import Operand, Placement, Site, Source, spec_for
@@ -25,6 +31,11 @@ _CANNOT_HOST = (nn.Sequential, nn.ModuleList, nn.ModuleDict, torch.jit.ScriptMod
 class QuantizerContainer(nn.Identity):
     """Makes a module's quantizers its descendants. Code that calls each of its children gets the identity."""
 
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight":  # row-parallel sharding asks each of a layer's descendants for it
+            raise AttributeError(f"qk's quantizers have no weight. {SHARD_FIRST}")
+        return super().__getattr__(name)
+
 
 class EagerPlacement(Placement):
     """Runs the example, which the new quantizers observe. The model is not changed until `install`."""
@@ -34,6 +45,7 @@ class EagerPlacement(Placement):
             raise ValueError("the model is compiled: prepare it first, then give it to torch.compile")
         super().__init__(model, config)
         planner = EagerPlanner(self)
+        planner.plan_expert_inputs()
         tracer = Tracer(model, planner)
         tracer.run(example)
         if unobserved := _plan_skipped_layers(planner, tracer):
@@ -54,14 +66,81 @@ class EagerPlacement(Placement):
         self.forwards: list[InterceptedForward] = []
         self._guards: list[GuardedTrain] = []
 
+        self.revised = revised_sites(planner, self.storable)
+        self._weights, self._seen_layers = list(planner.weights.values()), set[nn.Module]()
+        self._use_sites_of(2)
+        self._owners = {planner.modules[name] for site in self.sites for name in site.owners}
+        self._to_merge = self._layers_to_merge(self.warnings.append)
+        for layer, weight in self._to_merge.items():
+            with torch.no_grad():
+                weight.quantize(merged_weight(layer))
+        self.version = self.newest_version = 2 if self.revised or self._to_merge else 1
+
     def install(self) -> None:
         modules = dict(self.model.named_modules())
         self._guards = guard_modes(self.model)
         for site in self.sites:
             _attach(site, modules[site.owners[0]])
+        self.forwards += (MergingForward(layer, self.save_codes) for layer in self._to_merge)
         for name, quantizers in self.quantizers.items():
             edges = quantizers.at_edge if quantizers.edges else None
-            self.forwards.append(InterceptedForward(modules[name], quantizers.handle, edges, self.save_codes))
+            if modules[name] not in self._to_merge:
+                self.forwards.append(
+                    InterceptedForward(modules[name], quantizers.handle, edges, self.save_codes)
+                )
+
+    def refresh(self) -> None:
+        self.forwards += (
+            MergingForward(layer, self.save_codes) for layer in self._layers_to_merge(warnings.warn)
+        )
+
+    def set_version(self, version: int) -> None:
+        if version == self.version:
+            return
+        self.version = version
+        self._use_sites_of(version)
+        for site, wanted, weights in self.revised:
+            if wanted == version:
+                site.quantizer.to(next(weights[0].owner.parameters()).device)
+                _attach(site, weights[0].owner)
+            else:
+                _detach(site, self.model)
+        for forward in self.merging:
+            forward.merges = version > 1
+
+    @property
+    def merging(self) -> list[MergingForward]:
+        """Those of the adapted layers that are still in the model."""
+        modules = set(self.model.modules())
+        return [each for each in self.forwards if isinstance(each, MergingForward) and each.module in modules]
+
+    def _use_sites_of(self, version: int) -> None:
+        revised = {each.site for each in self.revised}
+        self.sites[:] = [site for site in self.sites if site not in revised]
+        self.sites += (each.site for each in self.revised if each.version == version)
+        for site, wanted, weights in self.revised:
+            for weight in weights:
+                weight.quantizer = site.quantizer if wanted == version else None
+
+    def _layers_to_merge(self, warn: Callable[[str], None]) -> dict[nn.Module, Weight]:
+        """The adapted layers that are new since the last call, and whose weight is rounded."""
+        rounded = {weight.owner: weight for weight in self._weights if weight.quantizer}
+        found, apart = {}, []
+        for name, layer in adapted_layers(self.model).items():
+            if layer in self._seen_layers or layer.base_layer not in rounded:
+                continue
+            self._seen_layers.add(layer)
+            has_sites = any(m in self._owners for m in layer.modules() if m is not layer.base_layer)
+            if reason := why_unmergeable(layer) or (has_sites and "its adapters are quantized too"):
+                apart.append(f"{name} ({reason})")
+            else:
+                found[layer] = rounded[layer.base_layer]
+        if apart:
+            warn(
+                f"these layers are rounded apart from their adapters, so merging will change what was trained: "
+                f"{first_few(apart)}. presets.llm rounds the sum"
+            )
+        return found
 
     def uninstall(self) -> None:
         for stand_in in (*self.forwards, *self._guards):
@@ -163,3 +242,12 @@ def _attach(site: Site, owner: nn.Module) -> None:
         key += "_"
     container.add_module(key, site.quantizer)
     container.train(host.training)
+
+
+def _detach(site: Site, model: nn.Module) -> None:
+    for host in [module for module in model.modules() if _CONTAINER in module._modules]:
+        container = host.get_submodule(_CONTAINER)
+        for key in [key for key, quantizer in container.named_children() if quantizer is site.quantizer]:
+            delattr(container, key)
+        if not container._modules:
+            delattr(host, _CONTAINER)

@@ -59,11 +59,15 @@ class EagerPlanner:
         placement.names.taken.update(self.modules)
         self.quantizers: dict[str, ModuleQuantizers] = {}  # for the modules that have a forward in Python
         self.state_names: dict[int, list[StateName]] = defaultdict(list)  # by id; a tied tensor has several
+        caches = {
+            op: schema_of_named(op, 1 + max(cache.op_quantizer_config.op_input_spec))
+            for op, cache in self.configs.caches.items()
+        }
         for name, module in self.modules.items():
             scripted = isinstance(module, torch.jit.ScriptModule)
             if not scripted and (type(module).forward is not nn.Module.forward or "forward" in vars(module)):
                 activations = (config := self.configs[name]) is not None and config._has_specs(weights=False)
-                named = {op: schema_of_named(op) for op in self.configs.wanted_types(name)}
+                named = {op: schema_of_named(op) for op in self.configs.wanted_types(name)} | caches
                 self.quantizers[name] = ModuleQuantizers(
                     name, layer_op(module) is not None, activations, named
                 )
@@ -72,7 +76,7 @@ class EagerPlanner:
                     self.state_names[id(tensor)].append(StateName(name, attribute))
         # For each parameter's name, what each use of it goes through. None is a use in float.
         self.uses: dict[StateName, list[Weight | None]] = defaultdict(list)
-        self._weights: dict[tuple[StateName, Site], Weight] = {}
+        self.weights: dict[tuple[StateName, Site], Weight] = {}
         self._lookups: list[tuple[TracedOp, OpQuantizers]] = []
         self._op_names: dict[tuple[str, str, int], str] = {}  # as op_name_config has them
         self._taken_op_names = Names()
@@ -126,7 +130,7 @@ class EagerPlanner:
             self._replaced.add((call, None))
             call.output = None
 
-    def plan_read(self, module: str, function: str, tensor: Tensor) -> bool:
+    def plan_read(self, module: str, function: str, tensor: Tensor, values: Tensor) -> bool:
         """For an input of a function that has no quantizers. Whether a module_state_spec gives it one."""
         entry = self.configs.state_spec(tensor) if is_quantizable(tensor) else None
         if entry is None or entry.spec is None:
@@ -144,8 +148,24 @@ class EagerPlanner:
         for each in functions:
             if weight not in (weights := self.quantizers[module].states.setdefault(each, [])):
                 weights.append(weight)
-        weight.quantizer.to(tensor.device)(tensor)  # type: ignore[union-attr]
+        weight.quantizer.to(tensor.device)(values)  # type: ignore[union-attr]
         return True
+
+    def plan_expert_inputs(self) -> None:
+        """For a role's config. One quantizer serves all of a mixture's products, so it can keep no state."""
+        for name, config in self.configs.experts.items():
+            spec = spec_for(config, OTHER, Operand(0))
+            if spec is None or not self.configs.has_role(name):
+                continue
+            if not spec._own("format"):
+                self.placement.warnings.append(
+                    f"the inputs of {name} stay float, since their spec has no format"
+                )
+                continue
+            site = self.placement.add(joined(name, "input"), spec, config.qat_schedule, [name], Axes(-1, -1))
+            self.quantizers[name].expert_inputs = site.quantizer.to(
+                next(self.modules[name].parameters()).device
+            )
 
     def tie_embeddings(self) -> None:
         """An embedding that shares its table with a quantized layer shares the quantizer too."""
@@ -171,12 +191,12 @@ class EagerPlanner:
 
     def _use(self, name: StateName, site: Site) -> Weight:
         weight = Weight(self.modules[name.module], name.attribute, site.quantizer)
-        self.uses[name].append(weight := self._weights.setdefault((name, site), weight))
+        self.uses[name].append(weight := self.weights.setdefault((name, site), weight))
         return weight
 
     def _quantizers_for(self, seen: TracedOp) -> tuple[OpQuantizers, bool]:
         """And whether its activations still need theirs."""
-        if self.configs[seen.module] is None:
+        if self.configs[seen.module] is None and canonical(seen.function) not in self.configs.caches:
             self.left_float[seen.module] = "its config is None"
             return OpQuantizers(), False
         if seen.key.endswith(CHECKPOINTED):

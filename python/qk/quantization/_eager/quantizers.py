@@ -22,6 +22,15 @@ CHECKPOINTED = "a function given to checkpoint()"
 
 # They return an argument that needs no change, so the example may not show that a weight goes through one.
 _CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda", "contiguous")
+_EXPERT_PRODUCTS = (
+    "linear",
+    "matmul",
+    "__matmul__",
+    "bmm",
+    "grouped_mm",
+    "_grouped_mm",
+    "grouped_mm_fallback",
+)
 _HERE = os.path.dirname(__file__)
 
 
@@ -31,7 +40,7 @@ class Weight:
 
     owner: nn.Module
     attribute: str
-    quantizer: FakeQuantizeImplBase | None  # None once `finalize` has stored the weight as integers
+    quantizer: FakeQuantizeImplBase | None  # None if it is spared, or `finalize` has stored it as integers
 
     def is_held_in(self, tensor: Tensor) -> bool:
         return self.quantizer is not None and tensor is getattr(self.owner, self.attribute)
@@ -101,6 +110,15 @@ class ModuleQuantizers:
     edges: dict[tuple[str, int], FakeQuantizeImplBase] = field(default_factory=dict)
     # For a module_state_spec: by a function that has no quantizers of its own, the state that it reads.
     states: dict[str, list[Weight]] = field(default_factory=dict)
+    expert_inputs: FakeQuantizeImplBase | None = None
+
+    def round_inputs(self, function: str, args: Any) -> Any:
+        """Those of a mixture's experts, for each way in which transformers multiplies by them."""
+        if self.expert_inputs is None or function not in _EXPERT_PRODUCTS:
+            return args
+        if function == "bmm" and args[1].shape[-1] == 1:  # a matrix for each token, and then the token
+            return args[0], self.expert_inputs(args[1].mT).mT
+        return self.expert_inputs(args[0]), *args[1:]
 
     def schema_of(self, name: str) -> OpSchema | None:
         return OP_SCHEMAS.get(name) or self.named_ops.get(name)
@@ -117,7 +135,7 @@ class ModuleQuantizers:
             args, kwargs = _torch.pytree.tree_map_only(
                 Tensor, partial(weight.quantize_if_held, state), (args, kwargs)
             )
-        op = self.schema_of(name)
+        op, args = self.schema_of(name), self.round_inputs(name, args)
         idle = not (self.calls or self.candidates or self.quantizes_activations)
         if op is None or idle or not any(map(is_quantizable, op.read(args, kwargs))):
             return func(*args, **kwargs)

@@ -16,7 +16,7 @@ from qk.quantization._eager.interception import ForwardState, InterceptedForward
 from qk.quantization._eager.override import guard_modes
 from qk.quantization._eager.quantizers import CHECKPOINTED, ModuleQuantizers, OpQuantizers, is_quantizable
 from qk.quantization._op_schemas import FLOAT_PRODUCTS, OpSchema
-from qk.quantization._running import run_example
+from qk.quantization._running import gathered_parameters, run_example
 
 if TYPE_CHECKING:
     from qk.quantization._eager.planner import EagerPlanner
@@ -50,7 +50,8 @@ class Tracer:
         self.float_reads: set[tuple[str, int]] = set()  # a module, and the id of state that it read in float
         self.float_products: list[tuple[str, str]] = []  # a module, and the function's name
         self._model, self._planner = model, planner
-        self._state = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
+        self._state = gathered_parameters(model)
+        self._state |= {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
         self._constants = dict(self._state)  # it holds the tensors, so that their ids stay theirs
         self._settled: WeakValueDictionary[tuple[int, str], Tensor] = WeakValueDictionary()
         self._made_by: dict[int, tuple[ref[Tensor], str, OpQuantizers]] = {}  # the op's module and quantizers
@@ -99,6 +100,7 @@ class Tracer:
         self.ran.add(module.name)
         name = getattr(func, "__name__", "")
         op = module.schema_of(name)
+        args = module.round_inputs(name, args)
         if op is not None and (operands := self.describe(module.name, values := op.read(args, kwargs))):
             key, ordinal = module.identify(op, state)
             only_constants = all(
@@ -130,7 +132,7 @@ class Tracer:
                 self._constants.pop(id(output), None)
         if function not in _SHAPE_ONLY and any(self._traced(t).state is None for t in outputs):
             for tensor in inputs:
-                if not self._planner.plan_read(module, function, tensor):
+                if not self._planner.plan_read(module, function, self._state.get(id(tensor), tensor), tensor):
                     self.float_reads.add((module, id(self._traced(tensor).state)))
 
     def _owner(self, tensor: Tensor) -> Tensor | None:
@@ -139,7 +141,7 @@ class Tracer:
 
     def _traced(self, tensor: Tensor) -> TracedTensor:
         owner = self._owner(tensor)
-        if owner is None or owner is tensor:
+        if owner is None or id(tensor) in self._state:
             return TracedTensor(tensor, id(tensor) in self._constants, owner)
         if owner.dim() == 2 and (tensor.shape, tensor.stride()) == (owner.shape[::-1], owner.stride()[::-1]):
             return TracedTensor(tensor, True, owner, transposed=True)

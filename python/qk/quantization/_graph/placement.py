@@ -25,7 +25,7 @@ from qk.quantization._graph.runtime_ops import decompose
 from qk.quantization._graph.sharing import PlannedQuantizer, Sharing
 from qk.quantization._op_schemas import OP_SCHEMAS, OTHER, Axes
 from qk.quantization._placement import Placement, Site
-from qk.quantization._running import copy_of, run_example
+from qk.quantization._running import copy_of, is_sharded, run_example
 from qk.quantization.config import QuantizerConfig
 
 
@@ -33,6 +33,10 @@ def place(
     model: nn.Module, config: QuantizerConfig, example: tuple[Any, ...], dynamic_shapes: Any
 ) -> Placement:
     """Its module is new, and shares the model's parameters and buffers. It has observed the example."""
+    if is_sharded(model):
+        raise ValueError(
+            "graph mode cannot capture a sharded model. Use eager mode, or shard after prepare()"
+        )
     placement = Placement(model, config)
     captured = CapturedModel(model, copy_of(example), dynamic_shapes, partial(decompose, config))
     placement.warnings += captured.warnings

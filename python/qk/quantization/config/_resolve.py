@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import chain
 from typing import Any, NamedTuple
@@ -15,11 +14,11 @@ from qk._text import suggestion
 from qk.quantization._op_schemas import OP_SCHEMAS
 from qk.quantization.config._entries import Entries
 from qk.quantization.config._keys import ALL, matching, type_name
+from qk.quantization.config._kv_cache import KVCacheQuantConfig
 from qk.quantization.config._module_config import MODULE_SPECS, ModuleQuantizerConfig
 from qk.quantization.config._roles import modules_with, stacks_of
-from qk.quantization.config.quantization_config import QuantizerConfig
+from qk.quantization.config.quantization_config import ExecutionMode, QuantizerConfig
 from qk.quantization.spec import QuantizationSpec
-
 
 class OpConfig(NamedTuple):
     """What holds for one op."""
@@ -73,12 +72,20 @@ class ModuleConfigs(dict[str, ModuleQuantizerConfig | None]):
         self._watched += (
             found for o in overrides if o.label in in_force for found in _watch(o.config, o.label)
         )
+        self.caches = Entries(config.kv_cache_quant_configs, "kv_cache_quant_configs")
+        self._of_caches = [self.caches]
+        for op, cache in self.caches.items():
+            self._of_caches += _watch(cache.op_quantizer_config, f"kv_cache_quant_configs[{op!r}]")
         self._derived: dict[Hashable, ModuleQuantizerConfig] = {}
         self._levels: dict[int, tuple[bool, bool, int]] = {}
 
         # The module specs are for the very modules that a selector matches, and not for their children.
         matched = {m: each.config for each in overrides for m in each.matches if winners[m] is each}
         self._selected = {name: own for name, m in modules.items() if (own := matched.get(m))}
+        self.experts: dict[str, ModuleQuantizerConfig] = {}  # the config that each mixture's came with
+        for name, module in modules.items() if config.execution_mode is ExecutionMode.EAGER else ():
+            if (own := self[name]) and not own.module_state_spec and (stacks := _stack_specs(own, module)):
+                self._select_stacks(name, own, stacks)
         self._states = {
             id(tensor): (name, attribute)
             for name, own in self._selected.items()
@@ -101,13 +108,28 @@ class ModuleConfigs(dict[str, ModuleQuantizerConfig | None]):
                     "modules will observe and fake-quantize from the first step. Give it one of its own"
                 )
 
+    def _select_stacks(self, name: str, own: ModuleQuantizerConfig, stacks: dict[str, Any]) -> None:
+        """Which op reads an expert's weights depends on how it is run, so the spec goes on the weights."""
+        edges = {field: getattr(self._selected[name], field) for field in MODULE_SPECS if name in self._selected}
+        selected = _only(qat_schedule=own.qat_schedule, **edges | {"module_state_spec": stacks})
+        self._watched += _watch(selected, name)
+        self.experts[name], self._selected[name] = own, selected
+        if self.has_role(name):  # which means no other op in the module
+            self[name] = selected
+
     def has_own(self, module: str) -> bool:
         """Whether a selector names this module, and not just something around it."""
         return self[module] is not self[module.rpartition(".")[0]]
 
+    def has_role(self, module: str) -> bool:
+        return self._labels.get(module, "").startswith("module_role_configs")
+
     def for_op(self, module: str, function: str, name: str) -> OpConfig:
         """For a call of a torch function. Its name beats its type, which beats the module's own specs."""
-        if (config := self[module]) is None:
+        config = self[module]
+        if (op := self.caches.first_of(canonical(function))) is not None:
+            return OpConfig(self._for_cache(self.caches[op], config), True, True)
+        if config is None:
             return OpConfig(None)
         types = canonical(function), *([OP_SCHEMAS[function].kind] if function in OP_SCHEMAS else [])
         is_extra = (key := self._extra_ops.first_of(*types)) is not None and self._extra_ops[key] is None
@@ -119,6 +141,15 @@ class ModuleConfigs(dict[str, ModuleQuantizerConfig | None]):
             return OpConfig(config, False, is_extra)
         level, own = named[-1]
         return OpConfig(own and self._derive(config, False, level, id(own), **dict(own)), True, True)
+
+    def _for_cache(
+        self, cache: KVCacheQuantConfig, own: ModuleQuantizerConfig | None
+    ) -> ModuleQuantizerConfig:
+        schedule = next(
+            filter(None, (each and each.qat_schedule for each in (cache, own, self.global_config))), None
+        )
+        specs = dict(cache.op_quantizer_config) | {"qat_schedule": schedule}
+        return self._derive(_only(), True, 3, (id(cache), id(schedule)), **specs)
 
     def wanted_types(self, module: str) -> list[str]:
         """The types of op that are named for this module."""
@@ -157,12 +188,22 @@ class ModuleConfigs(dict[str, ModuleQuantizerConfig | None]):
     def unused_entries(self) -> list[str]:
         return [warning for entries in self._watched for warning in entries.unused()]
 
+    def expect_caches(self) -> None:
+        """A cache that stayed float unnoticed would make the whole run worthless."""
+        for complaint in (each for entries in self._of_caches for each in entries.unused()):
+            hint = '. A model of transformers needs attn_implementation="sdpa"'
+            raise ValueError(complaint + hint * ("scaled_dot_product_attention" in self.caches))
+
     def idle_overrides(self, quantized: Iterable[str]) -> list[str]:
         """Those that have specs and are in force, but on none of these modules."""
         with_specs = {
             label for name, label in self._labels.items() if (own := self[name]) and own._has_specs()
         }
         return sorted(with_specs - {self._labels.get(name) for name in quantized})
+
+
+def _only(**fields: Any) -> ModuleQuantizerConfig:
+    return ModuleQuantizerConfig(None, None, None, **fields)
 
 
 def _watch(config: Any, label: str) -> Iterator[Entries]:
@@ -182,26 +223,17 @@ def _by_role(config: QuantizerConfig, modules: dict[str, nn.Module]) -> Iterator
     for role, override in config.module_role_configs.items():
         if not (matches := modules_with(role, modules)):
             raise ValueError(f"module_role_configs: the model has no {role}")
-        label, plain = f"module_role_configs[{role!r}]", [each for each in matches if not stacks_of(each)]
-        if plain:
-            yield _Override(label, override, plain)
-        for experts in (each for each in matches if stacks_of(each)):
-            yield _Override(f"{label}, for experts", override and _for_experts(override, experts), [experts])
+        yield _Override(f"module_role_configs[{role!r}]", override, matches)
 
 
-def _for_experts(config: ModuleQuantizerConfig, experts: nn.Module) -> ModuleQuantizerConfig:
-    """Which op reads their weights depends on how they are run, so the spec goes on the weights."""
-    if any(config.op_input_spec.values()):
-        warnings.warn(
-            "the inputs of a mixture's experts stay float; their weights are quantized", stacklevel=2
-        )
-    stacks = dict.fromkeys(stacks_of(experts), config.op_state_spec.get("weight"))
-    off = dict.fromkeys(["op_input_spec", "op_output_spec", "op_state_spec"])
-    return config.model_copy(update=off | {"module_state_spec": stacks})
+def _stack_specs(config: ModuleQuantizerConfig, module: nn.Module) -> dict[str, QuantizationSpec]:
+    specs = config.op_state_spec
+    found = {name: specs.get(name, specs.get("weight", specs.get(ALL))) for name in stacks_of(module)}
+    return {name: spec for name, spec in found.items() if spec}
 
 
 def _by_type(config: QuantizerConfig, modules: Iterable[nn.Module]) -> Iterator[_Override]:
-    typed = [(type_before_parametrizations(module), module) for module in modules]
+    typed = [(_own_type(module), module) for module in modules]
     for selector, override in config.module_type_configs.items():
         matches = [module for kind, module in typed if selector in _spellings(kind)]
         if not matches:
@@ -216,6 +248,12 @@ def _by_type(config: QuantizerConfig, modules: Iterable[nn.Module]) -> Iterator[
             )
             raise ValueError(f"module_type_configs: the model has no module of type {selector!r}{hint}")
         yield _Override(f"module_type_configs[{selector!r}]", override, matches)
+
+
+def _own_type(module: nn.Module) -> type:
+    """A parametrization and `fully_shard` each give a module a subclass of that."""
+    kind: type = type_before_parametrizations(module)
+    return kind.__bases__[-1] if kind.__bases__[0].__name__ == "FSDPModule" else kind
 
 
 def _spellings(kind: type) -> list[str]:

@@ -12,15 +12,13 @@ Role = Literal["layers", "embeddings"]
 
 def modules_with(role: Role, modules: Mapping[str, nn.Module]) -> list[nn.Module]:
     """The embeddings are the token table and the head. The layers are all other matrices worth quantizing."""
-    ends = _embeddings(modules)
+    ends = [getattr(end, "base_layer", end) for end in _embeddings(modules)]
     if role == "embeddings":
         return ends
     return [
         module
         for name, module in modules.items()
-        if module not in ends
-        and (_is_matrix(module) or stacks_of(module))
-        and not _stays_float(name, modules)
+        if module not in ends and (_is_matrix(module) or stacks_of(module)) and not why_spared(name, modules)
     ]
 
 
@@ -48,9 +46,15 @@ def _is_matrix(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
 
 
-def _stays_float(name: str, modules: Mapping[str, nn.Module]) -> bool:
-    """An adapter is tiny, and a router's rounding would send tokens to other experts."""
+def why_spared(name: str, modules: Mapping[str, nn.Module]) -> str | None:
+    """Why rounding the module's weight would cost accuracy and save next to nothing, if it would."""
     parent, _, own = name.rpartition(".")
-    parts = name.split(".")
-    is_router = "router" in parts or (own.endswith("gate") and hasattr(modules[parent], "experts"))
-    return is_router or any(part.startswith("lora_") for part in parts)
+    if is_adapter(name):
+        return "it is a LoRA adapter"
+    if "router" in name.split(".") or (own.endswith("gate") and hasattr(modules[parent], "experts")):
+        return "it is a router, whose rounding would send tokens to other experts"
+    return "it is a norm's gain" if "Norm" in type(modules[name]).__name__ else None
+
+
+def is_adapter(name: str) -> bool:
+    return any(part.startswith("lora_") for part in name.split("."))

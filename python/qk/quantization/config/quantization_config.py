@@ -13,6 +13,7 @@ from qk._block_formats import Format
 from qk._text import look_up
 from qk.quantization._settings import Choice, Settings, key_error
 from qk.quantization.config import _keys, _yaml
+from qk.quantization.config._kv_cache import KVCacheQuantConfig
 from qk.quantization.config._module_config import (
     MODULE_SPECS,
     ModuleQuantizerConfig,
@@ -69,6 +70,7 @@ class _Presets:
         activations: str | Format | None = None,
         embeddings: str | Format | None = None,
         *,
+        kv_cache: str | Format | None = None,
         qat_schedule: QATSchedule | None = None,
     ) -> QuantizerConfig:
         """A language model's layers in a format, in eager mode. Norms, routers and adapters stay float.
@@ -76,6 +78,7 @@ class _Presets:
         Args:
             activations: A format for the layers' inputs.
             embeddings: One for the token table and the head.
+            kv_cache: One for the keys and values, as `scaled_dot_product_attention` reads them.
         """
 
         def of(weight: str | Format) -> ModuleQuantizerConfig:
@@ -89,9 +92,12 @@ class _Presets:
             )
 
         roles: Any = {"layers": of(weights)} | ({} if embeddings is None else {"embeddings": of(embeddings)})
-        return QuantizerConfig(
-            global_config=None, execution_mode=ExecutionMode.EAGER, module_role_configs=roles
-        )
+        config = QuantizerConfig(None, execution_mode=ExecutionMode.EAGER, module_role_configs=roles)
+        if kv_cache is not None:
+            specs = dict.fromkeys((1, 2), QuantizationSpec(format=kv_cache))  # type: ignore[arg-type]
+            cache = KVCacheQuantConfig(OpQuantizerConfig(specs, None, None), qat_schedule=qat_schedule)
+            config.kv_cache_quant_configs = {"scaled_dot_product_attention": cache}
+        return config
 
     def _for(self, runtime: Any, dtype: Any, scheme: Any, schedule: QATSchedule | None) -> QuantizerConfig:
         specs: Any = {"*": QuantizationSpec(dtype=dtype, qscheme=scheme)}
@@ -122,9 +128,9 @@ class QuantizerConfig(Settings):
         preserved_attributes: The model's attributes that graph mode is to give the models that it builds.
         runtime: "litert" or "onnxruntime", to have a quantizer wherever that runtime holds a tensor.
         module_role_configs: For a language model's "layers" or "embeddings". A type or a name beats it.
+        kv_cache_quant_configs: By the type of an op that handles a KV cache. It beats all else for that op.
     """
 
-    _UNSUPPORTED = dict.fromkeys(["kv_cache_quant_configs"])
     presets: ClassVar[_Presets] = _Presets()
 
     global_config: ModuleQuantizerConfig | None = Field(default_factory=lambda: ModuleQuantizerConfig())
@@ -137,7 +143,11 @@ class QuantizerConfig(Settings):
     preserved_attributes: tuple[str, ...] = Field(default=(), kw_only=True)
     runtime: Literal["litert", "onnxruntime"] | None = Field(default=None, kw_only=True)
     module_role_configs: dict[Role, ModuleQuantizerConfig | None] = Field(default={}, kw_only=True)
+    kv_cache_quant_configs: dict[str, KVCacheQuantConfig] = Field(default={}, kw_only=True)
 
+    _read_caches = field_validator("kv_cache_quant_configs", mode="before")(
+        lambda configs: _keys.read_keys(configs or None, _keys.op_type)
+    )
     _read_mode = field_validator("execution_mode", mode="before")(lambda mode: ExecutionMode(mode))
 
     @field_validator(*_SELECTORS, mode="before")
@@ -236,6 +246,7 @@ class QuantizerConfig(Settings):
             **{name: list(value) for name, value in config if value and isinstance(value, tuple)},
             "global_config": config.global_config and config.global_config._to_dict(),
             **{field: each_to_dict(getattr(config, field)) for field in ("module_role_configs", *_SELECTORS)},
+            "kv_cache_quant_configs": each_to_dict(config.kv_cache_quant_configs),
         }
         return {"quantization_config": {name: value for name, value in fields.items() if value != {}}}
 
@@ -247,7 +258,9 @@ class QuantizerConfig(Settings):
         """A copy that is validated afresh, since the dicts in a config can be edited in place."""
 
         def unpacked(value: Any) -> Any:
-            if isinstance(value, dict | QuantizerConfig | ModuleQuantizerConfig | OpQuantizerConfig):
+            if isinstance(
+                value, dict | QuantizerConfig | KVCacheQuantConfig | ModuleQuantizerConfig | OpQuantizerConfig
+            ):
                 return {key: unpacked(item) for key, item in dict(value).items()}
             return value
 

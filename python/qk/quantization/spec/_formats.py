@@ -14,10 +14,11 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from qk._block_formats import Format
-from qk._ops.block_functions import block_quant
+from qk._ops.block_functions import block_quant, tensor_scale
 from qk._training import Rule, Stages, State, Step
 from qk._training.formats import round_and_note, rounded
 from qk._training.module import is_plain_call
+from qk._training.sharded import Shards, is_dtensor
 from qk._training.state import expect_floats
 from qk._training.tracing import exporting
 from qk.quantization.spec._coverage import Interval, span
@@ -99,12 +100,41 @@ class FormatQuantizer(FakeQuantizeImplBase):
             return super()._run(x, relu, observing, clamp)
         expect_floats(self, x)
         x = x if clamp is None else torch.nn.functional.hardtanh(x, *clamp)
-        return self._round(
-            x.relu() if relu else x, self.fake_quant_enabled if is_plain_call() else self._qparams_in_use()[2]
+        x, on = (
+            x.relu() if relu else x,
+            self.fake_quant_enabled if is_plain_call() else self._qparams_in_use()[2],
         )
+        return self._round_dtensor(x, on) if is_dtensor(x) else self._round(x, on)
+
+    def _round_dtensor(self, x: Tensor, on: Tensor) -> Tensor:
+        step, g = self._step, None
+        shards = Shards(self._label(), on, x, block := self._whole_block(x))
+        if self._format.tensor_scale:  # that of one block which has the whole tensor's extremes
+            low, high = Shards(self._label(), on, x, (-1,) * x.dim()).extremes(step, everyones=True)
+            peak = torch.maximum(-low, high).to(x.dtype).expand([max(side, 1) for side in block])
+            g = tensor_scale(peak, self._name_for(block))
+        ends = shards.extremes(step, everyones=False) if shards.is_crossed else ()
+        return shards.around(rounded(self._name_for(shards.block), shards.local, on, *ends, g=g))
+
+    def _whole_block(self, x: Tensor) -> tuple[int, ...]:
+        """With a side for each of x's dimensions."""
+        block = self._block(x)
+        return (-1,) * x.dim() if block is None else (1,) * (x.dim() - len(block)) + block
+
+    def _takes_shards(self) -> bool:
+        return True
+
+    def _round_shard(
+        self, shards: Shards, step: Step, scale: Tensor, zero_point: Tensor, on: Tensor
+    ) -> Tensor:
+        """Its rule gives a range in the place of those two."""
+        return rounded(self._name_for(shards.block), step.activate(shards.local), on, scale, zero_point)
+
+    def _name_for(self, block: tuple[int, ...] | None) -> str:
+        return f"{self._format.name},block={'x'.join(map(str, block or ['none']))}"
 
     def _round(self, x: Tensor, on: Tensor, *ends: Tensor) -> Tensor:
-        name = f"{self._format.name},block={'x'.join(map(str, self._block(x) or ['none']))}"
+        name = self._name_for(self._block(x))
         if (
             self._rounds_again
             and torch.compiler.is_compiling()

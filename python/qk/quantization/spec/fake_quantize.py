@@ -64,7 +64,7 @@ class FakeQuantizeImplBase(Registry, FakeQuantModule):
         super().__init__()
         self.dtype, self.granularity, self.target_dtype = dtype, granularity, target_dtype
         self.quant_min, self.quant_max, self.n_bits = quant_min, quant_max, n_bits
-        self.spec, self.name, self.is_weight, fixed = _role
+        self.spec, self.name, self.is_weight, self._fixed = _role
         self._unclaimed = set(kwargs)
         self._group_shape: tuple[int, ...] = ()  # as plug-ins last saw it
 
@@ -74,7 +74,7 @@ class FakeQuantizeImplBase(Registry, FakeQuantModule):
         dynamic = splits_batch or isinstance(qparams_calculator, StatelessQParamsCalculatorBase)
         self._stages = stages_for(qparams_calculator, type(self), dynamic)
         self._reads_whole_tensor = reads_whole_tensor(qparams_calculator)
-        if fixed is not None:
+        if self._fixed is not None:
             self._stages = self._stages._replace(range_finder=None, rule=FixedRule())
         if self._stages.range_finder is None:  # it holds only options, and would clutter the model
             self.__dict__["qparams_calculator"] = qparams_calculator
@@ -83,12 +83,15 @@ class FakeQuantizeImplBase(Registry, FakeQuantModule):
 
         for name, end in unobserved_range(() if step.format.per_tensor else (0,)).items():
             self.register_buffer(name, end, persistent=self._stages.rule.keeps_range)
-        if fixed is not None:
-            scale, zero_point = fixed
+        self._fix()
+
+    def _fix(self) -> None:
+        if self._fixed is not None:
+            scale, zero_point = self._fixed
             self.scale.fill_(scale)
             self.zero_point.fill_(zero_point)
-            self.min_val.fill_((quant_min - zero_point) * scale)
-            self.max_val.fill_((quant_max - zero_point) * scale)
+            self.min_val.fill_((self.quant_min - zero_point) * scale)
+            self.max_val.fill_((self.quant_max - zero_point) * scale)
 
     def forward(
         self, x: Tensor, *, relu: bool = False, observe: bool = True, clamp: tuple[float, float] | None = None
@@ -170,6 +173,16 @@ class FakeQuantizeImplBase(Registry, FakeQuantModule):
         if self._stages.rule.keeps_range:
             self.min_val.fill_(torch.inf)
             self.max_val.fill_(-torch.inf)
+
+    @torch.no_grad()
+    def _fill_blanks(self) -> None:
+        """It has seen no example, so it observes until the next context or checkpoint."""
+        self._forget()
+        self.scale.fill_(1)
+        self.zero_point.zero_()
+        self._fix()
+        self.enable_observer()
+        self.enable_fake_quant()
 
     def _settle(self) -> None:
         """Brings `scale` up to date with the optimizer."""
