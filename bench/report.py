@@ -24,7 +24,9 @@ def _training_table(results: list[Result]) -> str:
     for result in results:
         ratios = {name: " / ".join(f"{x:.2f}" for x in each) for name, each in result.over_float().items()}
         megabytes = " / ".join(f"{count / 1e6:.0f}" for count in result.memory["float"])
-        target = f"**{result.memory_target}**" if MEMORY in result.misses() else str(result.memory_target)
+        target = (
+            f"**{result.memory_target}**" if MEMORY in result.misses() else str(result.memory_target or "")
+        )
         rows.append([result.name, megabytes, *(ratios.get(name, "") for name in names), target])
     return _markdown_table(rows)
 

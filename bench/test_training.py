@@ -3,7 +3,7 @@
 import pytest
 
 from rows import Layout, Row
-from trainees import convolutional, llama, training_contest
+from trainees import convolutional, llama, smollm2, training_contest
 
 IMAGES = (16, 3, 96, 96)
 
@@ -14,6 +14,7 @@ ROWS = {
     Layout("MobileNetV2", IMAGES): (convolutional, 1.15, 0.55),
     Layout("MobileNetV2, frozen", IMAGES): (convolutional, 1.0, 0.20),
     Layout("Llama", (1, 512)): (llama, 1.08, 0.92),
+    Layout("SmolLM2-135M", (2, 256)): (smollm2, None, None),
 }
 
 
@@ -22,4 +23,5 @@ def test_training(race, row):
     """Whole training steps."""
     make, most_time, most_memory = ROWS[row.layout]
     with make(row.layout) as trainees:
-        race(training_contest(trainees, targets={"float": most_time}, memory_target=most_memory, seconds=60))
+        targets = {"float": most_time} if most_time else {}
+        race(training_contest(trainees, targets=targets, memory_target=most_memory, seconds=60))

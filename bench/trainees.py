@@ -186,6 +186,32 @@ def llama(layout: Layout, device: str = "cpu") -> Iterator[dict[str, Trainee]]:
             groups = coreai.spec.PerBlockGranularity(axis=1, block_size=32)
             theirs = eager(coreai, groups, coreai.spec.PerChannelGranularity(axis=1))
             models["coreai-opt"] = prepare(coreai, model, x, theirs)
-        yield {
-            name: Trainee(each, partial(lambda m: m(x, labels=x).loss, each)) for name, each in models.items()
-        }
+        yield _predicting(x, models)
+
+
+@contextmanager
+def smollm2(layout: Layout) -> Iterator[dict[str, Trainee]]:
+    """The whole of the example's model, with random weights. The layers' are int4 in groups of 32."""
+    import transformers
+    from torchao.quantization import qat, quantize_
+
+    shape: Any = dict(zip(_LLAMA_SIZES, _LLAMAS["cpu"][0], strict=True))
+    shape |= {"vocab_size": 49152, "num_hidden_layers": 30, "tie_word_embeddings": True, "use_cache": False}
+    model, x = (
+        transformers.LlamaForCausalLM(transformers.LlamaConfig(**shape)),
+        torch.randint(49152, layout.shape),
+    )
+    of_weight = qat.IntxFakeQuantizeConfig(torch.int4, group_size=32)  # type: ignore[attr-defined]
+    quantize_((by_torchao := deepcopy(model)).model, qat.QATConfig(weight_config=of_weight))
+    with ExitStack() as stack:
+        ours = _by_quantizer(
+            stack, qk.quantization, model, x, qk.quantization.QuantizerConfig.presets.llm("int4_group")
+        )
+        yield _predicting(x, {"float": model, "qk": ours, "torchao": by_torchao})
+
+
+def _predicting(tokens: Tensor, models: dict[str, Any]) -> dict[str, Trainee]:
+    def loss(model: nn.Module) -> Any:
+        return model(tokens, labels=tokens).loss
+
+    return {name: Trainee(each, partial(loss, each)) for name, each in models.items()}

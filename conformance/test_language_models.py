@@ -10,7 +10,7 @@ import transformers
 from torchao.quantization import IntxWeightOnlyConfig, PerGroup, quantize_
 
 import qk
-from language_models import TOKENS, tiny
+from language_models import TOKENS, tiny, with_lora
 from qk.deploy.export import compressed_tensors
 from qk.quantization import Quantizer, QuantizerConfig
 
@@ -50,6 +50,14 @@ def assert_loads(quantizer, logits, folder):
 )
 def test_from_pretrained_gives_the_trained_logits(format, dtype, tmp_path):
     assert_loads(*trained(tiny(dtype=dtype, tie_word_embeddings=True), format), tmp_path / "model")
+
+
+@pytest.mark.parametrize("format", ["int4_group", "nvfp4_ct"])
+def test_merged_adapters(format, tmp_path):
+    model = with_lora(tiny(dtype=torch.bfloat16), init_lora_weights=False)
+    quantizer, logits = trained(model, format)
+    model.merge_and_unload()
+    assert_loads(quantizer, logits, tmp_path)
 
 
 @pytest.mark.parametrize("tied", [False, True])

@@ -67,7 +67,10 @@ def test_it_follows_its_schedule(mode):
 @both_modes
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"op": "append_to_cash"}, "'append_to_cash', which applies to nothing"), ({"index": 2}, "an entry for 2")],
+    [
+        ({"op": "append_to_cash"}, "'append_to_cash', which applies to nothing"),
+        ({"index": 2}, "an entry for 2"),
+    ],
 )
 def test_an_op_or_an_input_that_is_not_there_is_an_error(mode, options, message):
     with pytest.raises(ValueError, match=message):

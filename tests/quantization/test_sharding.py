@@ -129,7 +129,7 @@ def check_tensor_parallel(mesh, config):
 def check_refusals(mesh):
     x = batch(0, (64,))
     with pytest.raises(
-        RuntimeError, match="'2.weight' has blocks of 32 .* a block would be split. .* divides 48"
+        RuntimeError, match=r"'2.weight' has blocks of 32 .* a block would be split. .* divides 48"
     ):
         Quantizer(split(mlp(96), mesh), llm("int4_group")).prepare(x)
     learned = ModuleQuantizerConfig(None, None, {"weight": QuantizationSpec(qparam_calculator_cls="learned")})

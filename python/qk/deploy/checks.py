@@ -22,7 +22,7 @@ def check_trained(model: nn.Module) -> None:
     """Raises or warns for what training has left in a prepared model."""
     for name, module in model.named_modules():
         expect_statistics(name or type(module).__name__, module)
-    quantizers = [m for m in model.modules() if isinstance(m, FakeQuantizeImplBase)]
+    quantizers = [m for m in model.modules() if isinstance(m, FakeQuantizeImplBase) and not m._is_bypassed]
     ranged = [each for each in quantizers if each._stages.rule.keeps_range and not each.scale.is_meta]
     if blind := [each.name for each in ranged if _saw_nothing(each)]:
         warnings.warn(

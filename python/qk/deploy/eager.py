@@ -110,7 +110,7 @@ def _follow_saved(
         if parametrize.is_parametrized(owner, name):
             if joined(paths[owner], name) in state:
                 values = getattr(owner, name)
-                owner.parametrizations[name].original = nn.Parameter(values, requires_grad=False)  # type: ignore[index]
+                owner.parametrizations[name].original = nn.Parameter(values, requires_grad=False)  # type: ignore[index, union-attr]
                 parametrize.remove_parametrizations(owner, name, leave_parametrized=False)
         elif joined(paths[owner], f"parametrizations.{name}.original") in state:
             values = getattr(owner, name).detach()

@@ -92,6 +92,10 @@ class _Lowering:
     def __init__(self, prepared: TrainableGraph, runtime: Runtime) -> None:
         self.prepared, self.runtime = prepared, runtime
         self.source = prepared.inference_graph()
+        for node in list(self.source.nodes):
+            if getattr(self._module(node), "_is_bypassed", False):
+                node.replace_all_uses_with(node.all_input_nodes[0])
+                self.source.erase_node(node)
         self.out, self.stages = Assembly(prepared), OutputStages(prepared, runtime)
         self.dtypes = _current_dtypes(prepared, self.source)
         self.departures: list[str] = []  # the ops whose spec overrules the runtime's rounding

@@ -52,7 +52,7 @@ class Loader:
             raise
 
     def _in_whole_pairs(self, shard: Any) -> Any:
-        """A sharded checkpoint may part a scale from its zero point. The first to come waits for the other."""
+        """Sharding may part a scale from its zero point. The first to come waits for the other."""
         model = self._progress.placement.model
         pairs = [
             [joined(path, name) for name in names]

@@ -6,7 +6,7 @@ Module names are those of the user's model, with "" for the model itself.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -91,6 +91,7 @@ class Placement:
             self.warnings.append(f"preserved_attributes: the model has no {first_few(absent)}")
         self._tied: dict[Hashable, list[Site]] = defaultdict(list)
         self._crosswise: list[str] = []
+        self._masks: list[Site] = []
 
     def install(self) -> None:
         """Makes any changes to the user's own model. It comes once nothing in `prepare` can fail."""
@@ -101,6 +102,17 @@ class Placement:
     def set_version(self, version: int) -> None:
         """Places the quantizers as checkpoints of that format version have them."""
         self.version = version
+        self.sites[:] = [site for site in self.sites if site not in self._masks]
+        for site in self._masks:
+            site.quantizer._is_bypassed = version > 1
+        self.sites += self._masks if version == 1 else ()
+
+    def spare_masks(self, quantizers: Collection[FakeQuantizeImplBase]) -> None:
+        """Version 2 does. They stay in the model, so that both versions' checkpoints have the same keys."""
+        self._masks = [site for site in self.sites if site.quantizer in quantizers]
+        self.left_float |= {site.name: "it holds an attention mask" for site in self._masks}
+        self.newest_version = 2 if self._masks else self.newest_version
+        Placement.set_version(self, self.newest_version)
 
     def add(
         self,

@@ -146,7 +146,8 @@ class Progress:
             raise RuntimeError(
                 f"the checkpoint's {prefix}{_CONTEXT} is {saved[_CONTEXT]}, which is no context"
             )
-        self._saved_context = self._saved_context if saved[_CONTEXT] is None else saved[_CONTEXT]
+        if (context := saved[_CONTEXT]) is not None:
+            self._saved_context = context
         return saved[_FORMAT] or self.placement.version
 
     def recount(self) -> None:

@@ -96,11 +96,11 @@ def gathered_parameters(model: nn.Module) -> dict[int, Tensor]:
 
 
 def run_example(model: nn.Module, inputs: tuple[Any, ...]) -> None:
-    """In eval mode, and on copies, since a forward may write to its arguments."""
+    """In eval mode. Give it copies, since a forward may write to its arguments."""
     trainable = {parameter: parameter.requires_grad for parameter in model.parameters()}
     try:
         with in_mode(model, training=False), torch.no_grad():
-            model(*copy_of(inputs))
+            model(*inputs)
     finally:
         for unit in _fsdp_units(model):  # the outermost stays gathered until a backward pass
             unit.reshard()

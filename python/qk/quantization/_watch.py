@@ -47,8 +47,8 @@ class Watch:
             site.quantizer._always_observes for site in self._progress.placement.sites
         ):
             self._warn(
-                "the model is being trained outside quantizer.training_mode(), so its scales are frozen and no "
-                "schedule applies. If that is meant, call quantizer.disable_observer() first"
+                "the model is being trained outside quantizer.training_mode(), so its scales are frozen and "
+                "no schedule applies. If that is meant, call quantizer.disable_observer() first"
             )
 
     def left_training(self, writes_before: int) -> None:
@@ -57,8 +57,8 @@ class Watch:
         waits = any(count for schedule in schedules for count in dict(schedule).values())
         if self.is_on and waits and progress.count == 0 and self.writes() != writes_before:
             self._warn(
-                "the model was trained, but quantizer.step() was never called, so its qat_schedule is still at "
-                "step 0. Call step() after each batch, or after each epoch"
+                "the model was trained, but quantizer.step() was never called, so its qat_schedule is still "
+                "at step 0. Call step() after each batch, or after each epoch"
             )
 
     def _warn(self, message: str) -> None:

@@ -20,7 +20,9 @@ from qk.quantization._eager.interception import InterceptedForward, unchanged
 
 def adapted_layers(model: nn.Module) -> dict[str, Any]:
     """PEFT's wrappers, each of which holds a `base_layer` and its adapters."""
-    return {name: m for name, m in model.named_modules() if "base_layer" in m._modules and "lora_A" in m._modules}
+    return {
+        name: m for name, m in model.named_modules() if "base_layer" in m._modules and "lora_A" in m._modules
+    }
 
 
 def why_unmergeable(layer: Any) -> str | None:

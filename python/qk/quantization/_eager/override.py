@@ -110,7 +110,7 @@ def guard_modes(model: nn.Module) -> list[GuardedTrain]:
 @contextmanager
 def _overriding_anew(model: nn.Module) -> Iterator[None]:
     """The block finds each module as it would be without qk, so it may replace a forward, or wrap one."""
-    overrides = [
+    overrides: list[Any] = [
         own
         for module in model.modules()
         if (own := vars(module).get(_ATTRIBUTE))

@@ -74,12 +74,13 @@ class EagerPlacement(Placement):
         for layer, weight in self._to_merge.items():
             with torch.no_grad():
                 weight.quantize(merged_weight(layer))
-        self.version = self.newest_version = 2 if self.revised or self._to_merge else 1
+        self.newest_version = 2 if self.revised or self._to_merge else 1
+        self.spare_masks(tracer.on_masks)
 
     def install(self) -> None:
         modules = dict(self.model.named_modules())
         self._guards = guard_modes(self.model)
-        for site in self.sites:
+        for site in (*self.sites, *self._masks):
             _attach(site, modules[site.owners[0]])
         self.forwards += (MergingForward(layer, self.save_codes) for layer in self._to_merge)
         for name, quantizers in self.quantizers.items():
@@ -97,7 +98,7 @@ class EagerPlacement(Placement):
     def set_version(self, version: int) -> None:
         if version == self.version:
             return
-        self.version = version
+        super().set_version(version)
         self._use_sites_of(version)
         for site, wanted, weights in self.revised:
             if wanted == version:
@@ -137,14 +138,16 @@ class EagerPlacement(Placement):
                 found[layer] = rounded[layer.base_layer]
         if apart:
             warn(
-                f"these layers are rounded apart from their adapters, so merging will change what was trained: "
-                f"{first_few(apart)}. presets.llm rounds the sum"
+                "these layers are rounded apart from their adapters, so merging will change what was "
+                f"trained: {first_few(apart)}. presets.llm rounds the sum"
             )
         return found
 
     def uninstall(self) -> None:
-        for stand_in in (*self.forwards, *self._guards):
-            stand_in.remove()
+        for forward in self.forwards:
+            forward.remove()
+        for guard in self._guards:
+            guard.remove()
         for module in list(self.model.modules()):
             module._modules.pop(_CONTAINER, None)
 

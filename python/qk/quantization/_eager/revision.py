@@ -1,8 +1,8 @@
 """Where versions 1 and 2 of the checkpoint format place quantizers differently.
 
-Under a config for weights only, version 1 rounds norms' gains, routers and LoRA adapters. It rounds no stack of
-experts, and merges no adapter. Both placements are planned, so that a checkpoint can choose the one that it
-was trained in. A model on which they agree stays at version 1.
+Under a config for weights only, version 1 rounds norms' gains, routers and LoRA adapters. It rounds no stack
+of experts, merges no adapter, and rounds attention masks. Both placements are planned, so that a checkpoint
+can choose the one that it was trained in. A model on which they agree stays at version 1.
 """
 
 from __future__ import annotations

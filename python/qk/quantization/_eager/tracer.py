@@ -15,8 +15,9 @@ from qk._torch import base_of, pytree
 from qk.quantization._eager.interception import ForwardState, InterceptedForward
 from qk.quantization._eager.override import guard_modes
 from qk.quantization._eager.quantizers import CHECKPOINTED, ModuleQuantizers, OpQuantizers, is_quantizable
+from qk.quantization._masks import gives_mask, is_mask
 from qk.quantization._op_schemas import FLOAT_PRODUCTS, OpSchema
-from qk.quantization._running import gathered_parameters, run_example
+from qk.quantization._running import copy_of, gathered_parameters, run_example
 
 if TYPE_CHECKING:
     from qk.quantization._eager.planner import EagerPlanner
@@ -49,6 +50,8 @@ class Tracer:
         self.ran: set[str] = set()  # the modules that called any torch function
         self.float_reads: set[tuple[str, int]] = set()  # a module, and the id of state that it read in float
         self.float_products: list[tuple[str, str]] = []  # a module, and the function's name
+        self.on_masks: set[Any] = set()  # quantizers
+        self._masks: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         self._model, self._planner = model, planner
         self._state = gathered_parameters(model)
         self._state |= {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
@@ -58,6 +61,8 @@ class Tracer:
         self._inner_results = Counter[OpQuantizers]()  # of each op, those that no module's spec has taken
 
     def run(self, example_inputs: tuple[Any, ...]) -> None:
+        example_inputs = copy_of(example_inputs)
+        self._masks |= {id(x): x for x in (*_tensors(example_inputs), *self._model.buffers()) if is_mask(x)}
         with ExitStack() as stack:
             for name, module in self._planner.quantizers.items():
                 edges = partial(self._at_edge, module) if self._planner.configs.has_edge_specs(name) else None
@@ -114,12 +119,22 @@ class Tracer:
             )
             if not ignored:
                 result = call.run(op, func, args, kwargs, state)
+                if self._note_mask(name, (args, kwargs), result):
+                    inputs = (each for index, each in call.inputs.items() if id(values[index]) in self._masks)
+                    self.on_masks |= {*inputs, call.output}
                 self._inner_results[call] += 1
                 self._made_by.update({id(y): (ref(y), module.name, call) for y in _tensors(result)[:1]})
                 return result
         result = func(*args, **kwargs)
+        self._note_mask(name, (args, kwargs), result)
         self._note_other(module.name, name, _tensors((args, kwargs)), _tensors(result))
         return result
+
+    def _note_mask(self, function: str, arguments: Any, result: Any) -> bool:
+        leaves = pytree.tree_leaves(arguments)
+        if found := gives_mask(function, leaves, any(id(each) in self._masks for each in leaves)):
+            self._masks |= {id(y): y for y in _tensors(result)}
+        return found
 
     def _note_other(self, module: str, function: str, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         if function in FLOAT_PRODUCTS:

@@ -7,13 +7,14 @@ from collections import defaultdict
 from functools import partial
 from typing import Any
 
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from qk._capture import CapturedModel, aten
 from qk._capture.attributes import share_attributes
 from qk._capture.module import attach
 from qk._capture.tree import is_torch_leaf
-from qk._paths import Names, joined
+from qk._paths import Names, fetch, joined
+from qk._torch import pytree
 from qk._training import save_codes
 from qk.quantization._graph.annotation import Request, annotation
 from qk.quantization._graph.hooks import explain_hooks
@@ -23,10 +24,12 @@ from qk.quantization._graph.report import explain_float
 from qk.quantization._graph.rewrite import PlannedLayer, rewrite
 from qk.quantization._graph.runtime_ops import decompose
 from qk.quantization._graph.sharing import PlannedQuantizer, Sharing
+from qk.quantization._masks import gives_mask, is_mask
 from qk.quantization._op_schemas import OP_SCHEMAS, OTHER, Axes
 from qk.quantization._placement import Placement, Site
 from qk.quantization._running import copy_of, is_sharded, run_example
 from qk.quantization.config import QuantizerConfig
+from qk.quantization.spec import FakeQuantizeImplBase
 
 
 def place(
@@ -57,7 +60,8 @@ def place(
         )
     placement.warnings += explain_hooks(model, placement)
     share_attributes(model, prepared, placement.preserved)
-    run_example(prepared, example)
+    placement.spare_masks(planner.quantizers_on(_masks(captured, example)))
+    run_example(prepared, copy_of(example))
     return placement
 
 
@@ -94,6 +98,13 @@ class _GraphPlanner:
             is_layer = is_torch_leaf(module) or (op in aten.LAYERS and has_weight)
             self._labels[node] = self._label_names.claim(name if is_layer else joined(name, op or node.name))
         return self._labels[node]
+
+    def quantizers_on(self, values: set[fx.Node]) -> list[FakeQuantizeImplBase]:
+        return [
+            site.quantizer
+            for planned, site in self._sites.items()
+            if any(p.value in values for p in planned.points)
+        ]
 
     def _path(self, scope: str, name: str, module: nn.Module) -> str:
         if module not in self.paths:
@@ -147,6 +158,23 @@ class _GraphPlanner:
                 input_path = self.quantizers[planned]
         path = self._path("_qk_layers", name, layer)
         self.layers[node] = PlannedLayer(path, self.paths[site.quantizer], norm, input_path)
+
+
+def _masks(captured: CapturedModel, example: tuple[Any, ...]) -> set[fx.Node]:
+    tensors = [leaf for leaf in pytree.tree_leaves(example) if isinstance(leaf, Tensor)]
+    given = dict(zip(captured.graph.find_nodes(op="placeholder"), tensors, strict=False))
+    held = captured.graph_module()
+    found: set[fx.Node] = set()
+    for node in filter(aten.is_float, captured.graph.nodes):
+        if node.op == "placeholder":
+            is_one = is_mask(given.get(node))
+        elif node.op == "get_attr":
+            is_one = is_mask(fetch(held, node.target))
+        else:
+            takes_one = not found.isdisjoint(node.all_input_nodes)
+            is_one = gives_mask(aten.name_of(node), (*node.args, *node.kwargs.values()), takes_one)
+        found |= {node} if is_one else set()
+    return found
 
 
 def _nodes_served(request: Request) -> list[fx.Node]:

@@ -20,6 +20,7 @@ from qk.quantization.config._roles import modules_with, stacks_of
 from qk.quantization.config.quantization_config import ExecutionMode, QuantizerConfig
 from qk.quantization.spec import QuantizationSpec
 
+
 class OpConfig(NamedTuple):
     """What holds for one op."""
 
@@ -110,7 +111,9 @@ class ModuleConfigs(dict[str, ModuleQuantizerConfig | None]):
 
     def _select_stacks(self, name: str, own: ModuleQuantizerConfig, stacks: dict[str, Any]) -> None:
         """Which op reads an expert's weights depends on how it is run, so the spec goes on the weights."""
-        edges = {field: getattr(self._selected[name], field) for field in MODULE_SPECS if name in self._selected}
+        edges = {
+            field: getattr(self._selected[name], field) for field in MODULE_SPECS if name in self._selected
+        }
         selected = _only(qat_schedule=own.qat_schedule, **edges | {"module_state_spec": stacks})
         self._watched += _watch(selected, name)
         self.experts[name], self._selected[name] = own, selected
@@ -203,7 +206,7 @@ class ModuleConfigs(dict[str, ModuleQuantizerConfig | None]):
 
 
 def _only(**fields: Any) -> ModuleQuantizerConfig:
-    return ModuleQuantizerConfig(None, None, None, **fields)
+    return ModuleQuantizerConfig(op_input_spec={}, op_output_spec={}, op_state_spec={}, **fields)
 
 
 def _watch(config: Any, label: str) -> Iterator[Entries]:

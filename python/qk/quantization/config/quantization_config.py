@@ -92,10 +92,13 @@ class _Presets:
             )
 
         roles: Any = {"layers": of(weights)} | ({} if embeddings is None else {"embeddings": of(embeddings)})
-        config = QuantizerConfig(None, execution_mode=ExecutionMode.EAGER, module_role_configs=roles)
+        config = QuantizerConfig(
+            global_config=None, execution_mode=ExecutionMode.EAGER, module_role_configs=roles
+        )
         if kv_cache is not None:
-            specs = dict.fromkeys((1, 2), QuantizationSpec(format=kv_cache))  # type: ignore[arg-type]
-            cache = KVCacheQuantConfig(OpQuantizerConfig(specs, None, None), qat_schedule=qat_schedule)
+            specs: Any = dict.fromkeys((1, 2), QuantizationSpec(format=kv_cache))  # type: ignore[arg-type]
+            op = OpQuantizerConfig(op_input_spec=specs, op_output_spec={}, op_state_spec={})
+            cache = KVCacheQuantConfig(op_quantizer_config=op, qat_schedule=qat_schedule)
             config.kv_cache_quant_configs = {"scaled_dot_product_attention": cache}
         return config
 

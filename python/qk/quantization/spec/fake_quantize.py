@@ -42,6 +42,7 @@ class FakeQuantizeImplBase(Registry, FakeQuantModule):
     qparams_calculator: QParamsCalculatorBase
     relu = False
 
+    _is_bypassed = False  # it is on an attention mask
     _learns = False  # the optimizer trains its scale
     _always_observes = True  # its observer was switched on by hand or for calibration, and not for training
     # The Quantizer sets these two. No Quantizer drives a copy, so a copy has neither.
@@ -97,6 +98,8 @@ class FakeQuantizeImplBase(Registry, FakeQuantModule):
         self, x: Tensor, *, relu: bool = False, observe: bool = True, clamp: tuple[float, float] | None = None
     ) -> Tensor:
         """For this call alone, a ReLU or a hardtanh may come first, and `observe=False` keeps the state."""
+        if self._is_bypassed:
+            return x
         keeps_latest = not (self.is_weight or self.is_dynamic) and self._step.update == "latest"
         if keeps_latest and isinstance(x, Tensor) and x.numel() == 0:
             observe = False  # the kernel would take an empty tensor's range to be [0, 0]
