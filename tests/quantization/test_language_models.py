@@ -221,9 +221,20 @@ def test_adapters_and_routers_of_a_model_of_ones_own_stay_float():
     assert list(quantizer.quantizers()) == ["experts.weight"]
 
 
-def test_keyword_arguments_that_do_not_fit_are_named():
-    with pytest.raises(TypeError, match="'inptu_ids', which the forward does not take"):
-        Quantizer(tiny(), llm("mxfp4")).prepare({"inptu_ids": TOKENS})
+def test_an_example_of_arguments_that_are_keywords_only():
+    class Keyed(nn.Linear):
+        def forward(self, *, x, **options):
+            return super().forward(x * options["gain"])
+
+    example = {"x": batch(0), "gain": 100.0}
+    (quantizer := Quantizer(Keyed(8, 2), QuantizerConfig(execution_mode="eager"))).prepare(example)
+    assert quantizer.quantizers()["linear.input_0"].max_val > 100
+    with pytest.raises(
+        TypeError, match="'x', which the forward does not take by position, as graph mode needs"
+    ):
+        Quantizer(Keyed(8, 2)).prepare(example)
+    with pytest.raises(TypeError, match="'inptu'"):
+        Quantizer(nn.Linear(32, 2), llm("mxfp4")).prepare({"inptu": TOKENS})
 
 
 @both_modes

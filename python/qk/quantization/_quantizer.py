@@ -71,15 +71,17 @@ class Quantizer:
         if self._progress is not None or progress_of(self._model):
             raise RuntimeError("the model is already prepared; make a new Quantizer for a float model")
         inputs = (example_inputs,) if isinstance(example_inputs, Tensor) else example_inputs
-        if isinstance(inputs, Mapping):
-            inputs = by_position(self._model, inputs)
+        inputs, keywords = by_position(self._model, inputs) if isinstance(inputs, Mapping) else (inputs, {})
         if not isinstance(inputs, tuple):
             raise TypeError(
                 f"example_inputs must be a tuple or a dict of arguments, not {type(inputs).__name__}"
             )
         # Tensors made in inference mode could never be updated.
         with all_or_nothing(self._model), torch.inference_mode(False):
-            self._example, self._dynamic_shapes = copy_of(inputs), dynamic_shapes
+            (self._example, self._keywords), self._dynamic_shapes = (
+                copy_of((inputs, keywords)),
+                dynamic_shapes,
+            )
             placement = self._place()
             placement.configs.expect_caches()
             for warning in placement.diagnostics():
@@ -91,12 +93,20 @@ class Quantizer:
 
     def _place(self) -> Placement:
         if self._config.execution_mode is ExecutionMode.GRAPH:
-            return place(self._model, self._config, self._example, self._dynamic_shapes)
+            return place(self._model, self._config, self._by_position("graph mode"), self._dynamic_shapes)
         if self._config.runtime is not None:
             raise ValueError(f"a config with runtime={self._config.runtime!r} needs graph mode")
         if self._dynamic_shapes is not None:
             warnings.warn("dynamic_shapes has no effect in eager mode, where any shape runs", stacklevel=3)
-        return EagerPlacement(self._model, self._config, self._example)
+        return EagerPlacement(self._model, self._config, self._example, self._keywords)
+
+    def _by_position(self, user: str) -> tuple[Any, ...]:
+        """A copy of the example."""
+        for name in self._keywords:
+            raise TypeError(
+                f"example_inputs has {name!r}, which the forward does not take by position, as {user} needs"
+            )
+        return copy_of(self._example)
 
     def training_mode(self, model: nn.Module | None = None) -> AbstractContextManager[None]:
         """Train mode, with each quantizer following its schedule, or fully on if it has none.
@@ -256,7 +266,9 @@ class Quantizer:
         """Writes the model with QuantizeLinear and DequantizeLinear nodes, for any batch size."""
         from qk.deploy.methods import export_onnx
 
-        export_onnx(self._prepared("export_onnx"), copy_of(self._example), path, self._dynamic_shapes)
+        export_onnx(
+            self._prepared("export_onnx"), self._by_position("export_onnx"), path, self._dynamic_shapes
+        )
 
     def export_tflite(
         self, path: str | os.PathLike[str], *, batch_size: int = 1, float_io: bool = False

@@ -53,18 +53,18 @@ def _may_be_ours(key: str | int) -> bool:
     return isinstance(key, int) or key.startswith(("_qk", "qk_")) or key in _REPLACED
 
 
-def by_position(model: nn.Module, keywords: Mapping[str, Any]) -> tuple[Any, ...]:
-    """The same arguments of the forward, with its defaults in any gaps."""
+def by_position(model: nn.Module, given: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The same arguments of the forward, with its defaults in any gaps. And those that must stay keywords."""
     parameters = inspect.signature(model.forward).parameters.values()
     defaults = {p.name: p.default for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD}
-    if unknown := [name for name in keywords if name not in defaults]:
-        raise TypeError(f"example_inputs has {unknown[0]!r}, which the forward does not take by position")
+    keywords = {name: value for name, value in given.items() if name in defaults}
     names = list(defaults)[: 1 + max(map(list(defaults).index, keywords), default=-1)]
     if missing := [
         name for name in names if name not in keywords and defaults[name] is inspect.Parameter.empty
     ]:
         raise TypeError(f"example_inputs lacks the forward's argument {missing[0]!r}")
-    return tuple(keywords.get(name, defaults[name]) for name in names)
+    rest = {name: value for name, value in given.items() if name not in defaults}
+    return tuple(keywords.get(name, defaults[name]) for name in names), rest
 
 
 def copy_of(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -95,12 +95,12 @@ def gathered_parameters(model: nn.Module) -> dict[int, Tensor]:
     return found
 
 
-def run_example(model: nn.Module, inputs: tuple[Any, ...]) -> None:
+def run_example(model: nn.Module, inputs: tuple[Any, ...], /, **keywords: Any) -> None:
     """In eval mode. Give it copies, since a forward may write to its arguments."""
     trainable = {parameter: parameter.requires_grad for parameter in model.parameters()}
     try:
         with in_mode(model, training=False), torch.no_grad():
-            model(*inputs)
+            model(*inputs, **keywords)
     finally:
         for unit in _fsdp_units(model):  # the outermost stays gathered until a backward pass
             unit.reshard()

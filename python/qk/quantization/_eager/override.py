@@ -28,7 +28,7 @@ class Override:
 
         def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             # For mixed precision, accelerate takes this function and binds it to the module.
-            return (self if isinstance(self, Override) else self._qk_forward)(*args, **kwargs)
+            return (self if isinstance(self, Override) else getattr(self, _ATTRIBUTE))(*args, **kwargs)
 
         override = super().__new__(cls)
         override._function = forward

@@ -40,14 +40,16 @@ class QuantizerContainer(nn.Identity):
 class EagerPlacement(Placement):
     """Runs the example, which the new quantizers observe. The model is not changed until `install`."""
 
-    def __init__(self, model: nn.Module, config: QuantizerConfig, example: tuple[Any, ...]) -> None:
+    def __init__(
+        self, model: nn.Module, config: QuantizerConfig, example: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> None:
         if any(map(_torch.is_compiled, model.modules())):
             raise ValueError("the model is compiled: prepare it first, then give it to torch.compile")
         super().__init__(model, config)
         planner = EagerPlanner(self)
         planner.plan_expert_inputs()
         tracer = Tracer(model, planner)
-        tracer.run(example)
+        tracer.run(example, keywords)
         if unobserved := _plan_skipped_layers(planner, tracer):
             self.warnings.append(
                 f"the example did not run {', '.join(unobserved)}: their activations have no range, and "

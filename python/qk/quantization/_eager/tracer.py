@@ -60,9 +60,9 @@ class Tracer:
         self._made_by: dict[int, tuple[ref[Tensor], str, OpQuantizers]] = {}  # the op's module and quantizers
         self._inner_results = Counter[OpQuantizers]()  # of each op, those that no module's spec has taken
 
-    def run(self, example_inputs: tuple[Any, ...]) -> None:
-        example_inputs = copy_of(example_inputs)
-        self._masks |= {id(x): x for x in (*_tensors(example_inputs), *self._model.buffers()) if is_mask(x)}
+    def run(self, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        inputs, keywords = example = copy_of((inputs, keywords))
+        self._masks |= {id(x): x for x in (*_tensors(example), *self._model.buffers()) if is_mask(x)}
         with ExitStack() as stack:
             for name, module in self._planner.quantizers.items():
                 edges = partial(self._at_edge, module) if self._planner.configs.has_edge_specs(name) else None
@@ -72,7 +72,7 @@ class Tracer:
                 stack.callback(forward.remove)
             for guard in guard_modes(self._model):
                 stack.callback(guard.remove)
-            run_example(self._model, example_inputs)
+            run_example(self._model, inputs, **keywords)
 
     def _at_edge(self, module: ModuleQuantizers, role: str, index: int, x: Tensor) -> Tensor:
         """A module's spec takes the place of that of the op which gives this tensor, or reads it."""

@@ -70,8 +70,8 @@ class _Presets:
         activations: str | Format | None = None,
         embeddings: str | Format | None = None,
         *,
-        kv_cache: str | Format | None = None,
         qat_schedule: QATSchedule | None = None,
+        kv_cache: str | Format | None = None,
     ) -> QuantizerConfig:
         """A language model's layers in a format, in eager mode. Norms, routers and adapters stay float.
 
