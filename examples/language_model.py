@@ -68,7 +68,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("text", type=Path, help="the file to train on")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="default: %(default)s")
     parser.add_argument("--format", default="int4_group", choices=["int4_group", "float8_row", "q4_0"])
-    parser.add_argument("--steps", type=int, default=200, help="of two passages each (default: 200)")
+    parser.add_argument("--steps", type=int, default=100, help="of two passages each (default: 100)")
     parser.add_argument("--length", type=int, default=256, help="a passage's tokens (default: 256)")
     parser.add_argument("--output", type=Path, default=Path("packed"), help="default: packed")
     options = parser.parse_args(arguments)
