@@ -97,12 +97,23 @@ def update_groups(
     step(observer, group, exists, low, high, OPTIONS)
 
 
-def _of_tensor(x: Tensor, observer: Observer) -> Tensor:
-    stretch = tile_side(_STRETCH, x.numel() // 2)
-    slices = min(ceil_div(x.numel(), stretch), 2 if INTERPRETED else ENOUGH_PROGRAMS)
-    ranges = observer.state[0].new_empty(slices, 2, 1)
+@triton.jit
+def update_tensor(
+    ranges: tl.tensor, observer: Observer, slices: tl.tensor, OPTIONS: tl.constexpr, SLICES: tl.constexpr
+) -> None:
+    """One group's slices are few enough to merge here, which saves a launch."""
+    row, group = tl.arange(0, SLICES), tl.zeros((1,), tl.int64)
+    ends = [tl.load(ranges + 2 * row + end, row < unpack(slices), INF) for end in (0, 1)]
+    low, high = tl.min(ends[0], 0, keep_dims=True), -tl.min(ends[1], 0, keep_dims=True)
+    step(observer, group, group == 0, low, high, OPTIONS)
+
+
+def _observe_tensor(x: Tensor, observer: Observer, options: Options) -> None:
+    stretch, most = tile_side(_STRETCH, x.numel() // 2), 2 if INTERPRETED else ENOUGH_PROGRAMS
+    slices = min(ceil_div(x.numel(), stretch), most)
+    ranges = observer.state[0].new_empty(slices, 2)
     launch(tensor_ranges, slices, x.device, x, ranges, observer.enabled, pack(x.numel()), stretch)
-    return ranges
+    launch(update_tensor, 1, x.device, ranges, observer, pack(slices), options, most)
 
 
 def _of_groups(x: Tensor, observer: Observer, nest: Nest) -> Tensor:
@@ -126,7 +137,9 @@ def _of_groups(x: Tensor, observer: Observer, nest: Nest) -> Tensor:
 def observe_groups(call: Call, nest: Nest, options: Options) -> None:
     (x,), observer = call.inputs, observer_of(call)
     groups = observer.state[0].numel()
-    ranges = _of_tensor(x, observer) if groups == 1 else _of_groups(x, observer, nest)
+    if groups == 1:
+        return _observe_tensor(x, observer, options)
+    ranges = _of_groups(x, observer, nest)
     merged = ranges if len(ranges) == 1 else ranges.amin(0)
     tile = tile_side(_GROUPS, groups)
     launch(update_groups, ceil_div(groups, tile), x.device, merged, observer, pack(groups), options, tile)

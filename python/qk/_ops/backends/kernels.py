@@ -27,7 +27,7 @@ class Outputs:
     mask: Tensor | None = None  # set where the result was in range; spare bits are 0
     codes: Tensor | None = None  # of fake_quant's result, flat
     has_code: Tensor | None = None  # a mask that comes with them
-    sums: Sequence[Tensor] = ()  # LSQ's, zeroed, each with its parameter's strides
+    sums: Sequence[Tensor] = ()  # LSQ's, each with its parameter's strides
     keep_other_half: bool = False  # of cast_deq's blocks; otherwise it is zeroed
     scale: Tensor | None = None  # block_quant's
     offset: Tensor | None = None
@@ -83,7 +83,9 @@ def _allocating(run: Run, op: Op, *args: Any, **kwargs: Any) -> Any:
     call = plan(op, op.bind(args, kwargs))
     results = op.allocate(call.arguments)
     if call.job.kernel == "lsq":
-        sums = [tensor.zero_() for tensor in results[1:]]
+        # A back end writes each sum that has a term.
+        given = zip(results[1:], call.parameters, strict=True)
+        sums = [own if call.job.size and parameter is not None else own.zero_() for own, parameter in given]
         dense = {
             name: _with_strides(call.arguments[name], like.stride())
             for name, like in zip(("scale", "zero_point"), sums, strict=True)
