@@ -74,7 +74,8 @@ def prepare(name):
 
 def assert_loads_whole(model, saved):
     model.load_state_dict(saved["state"])
-    torch.testing.assert_close(dict(model.state_dict()), dict(saved["state"]), rtol=0, atol=0)
+    state = model.state_dict()
+    assert all(torch.equal(state[key], value) for key, value in saved["state"].items())
     torch.testing.assert_close(model(X), saved["output"])
 
 
@@ -96,6 +97,15 @@ def test_a_checkpoint_chooses_its_placement(name):
     torch.testing.assert_close(quantizer.finalize()(X), saved["finalized"]["output"])
     assert_loads_whole(model, new)
     assert set(quantizer.quantizers()) == names
+
+
+@cases
+def test_it_may_come_a_key_at_a_time_and_backwards(name):
+    model, saved = prepare(name)[1], torch.load(FOLDER / f"{name}.pt")["prepared"]
+    assert saved["state"].keys() <= model.state_dict().keys()
+    for key in reversed(saved["state"]):
+        model.load_state_dict({key: saved["state"][key]}, strict=False)
+    torch.testing.assert_close(model(X), saved["output"])
 
 
 @cases

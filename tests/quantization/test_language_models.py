@@ -11,6 +11,7 @@ import torch
 from quantizer_support import Function, assert_same, batch, both_modes, cnn, prepare, snapshot
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
 
 import qk
 from language_models import TOKENS, tiny
@@ -164,6 +165,25 @@ def test_identical_blocks_share_one_compiled_graph(config):
         each.compile(backend=counter, fullgraph=True)
     assert_same(model(x), expected)
     assert counter.frame_count == 1
+
+
+def test_a_compiled_block_may_checkpoint_its_layers():
+    def forward(self, x):
+        return checkpoint(self.inner, x, use_reentrant=False)
+
+    torch.compiler.reset()
+    model, x = nn.Sequential(Function(forward, inner=nn.Linear(32, 32))), batch(0, (32,)).requires_grad_()
+    expected = torch.autograd.grad(Quantizer(model, llm("mxfp4")).prepare(x)(x).sum(), x)
+    model[0].compile(backend="aot_eager", fullgraph=True)
+    assert_same(torch.autograd.grad(model(x).sum(), x), expected)
+
+
+def test_checkpointing_that_loses_no_quantizer_does_not_warn():
+    quantizer = Quantizer(model := tiny(), QuantizerConfig.presets.w4_per_block(execution_mode="eager"))
+    quantizer.prepare(TOKENS).gradient_checkpointing_enable()
+    with quantizer.training_mode():
+        model(TOKENS, labels=TOKENS).loss.backward()
+    assert all(parameter.grad.any() for parameter in model.parameters())
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 5])

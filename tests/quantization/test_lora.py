@@ -14,6 +14,7 @@ from qk.quantization import Quantizer, QuantizerConfig
 pytestmark = [pytest.mark.integration, pytest.mark.filterwarnings("error::UserWarning:qk")]
 
 llm = QuantizerConfig.presets.llm
+W4 = QuantizerConfig.presets.w4_per_block(execution_mode="eager")
 
 
 def trained(model, config, wrap=lambda model: model):
@@ -37,8 +38,9 @@ def logits(model):
     ("kind", "dtype", "config", "options"),
     [
         ("Llama", torch.bfloat16, llm("int4_group", "int8_token"), {"lora_dropout": 0.1}),
-        ("Llama", torch.float32, QuantizerConfig.presets.w4_per_block(execution_mode="eager"), {}),
+        ("Llama", torch.float32, W4, {}),
         ("Llama", torch.float32, llm("mxfp4", None, "q8_0"), {"target_modules": ["embed_tokens", "lm_head"]}),
+        ("Mixtral", torch.float32, llm("int4_group"), {}),
         ("GPT2", torch.float32, llm("nvfp4"), {"fan_in_fan_out": True}),
     ],
 )
@@ -63,6 +65,37 @@ def test_adapters_that_come_after_prepare():
         if isinstance(layer, torch.nn.Linear):
             layer.weight.data = qk.block_fake_quant(layer.weight.data, "int4_group")
     assert_same(logits(plain), expected)
+
+
+@pytest.mark.parametrize("config", [llm("int4_group"), W4])
+@pytest.mark.parametrize("runs_first", [False, True])
+def test_trained_adapters_that_are_loaded_onto_a_prepared_model(config, runs_first):
+    def adapted(model):
+        return with_lora(model, init_lora_weights=False)
+
+    expected = logits(Quantizer(adapted(tiny()).merge_and_unload(), config).prepare(TOKENS))
+    quantizer = Quantizer(tiny(), config)
+    model = adapted(quantizer.prepare(TOKENS))
+    if runs_first:
+        assert_same(logits(model), expected)
+    merged = model.merge_and_unload()
+    assert_same(logits(quantizer.finalize()), expected)
+    assert_same(logits(merged), expected)
+
+
+@pytest.mark.parametrize("config", [llm("int4_group"), W4])
+def test_such_a_model_resumes(config):
+    model, fresh = trained(tiny(), config, with_lora)[1], with_lora(Quantizer(tiny(), config).prepare(TOKENS))
+    fresh.load_state_dict(model.state_dict())
+    assert fresh.qk_format_version == 2
+    assert_same(logits(fresh), logits(model))
+
+
+def test_a_tied_head_is_rounded_apart():
+    model = with_lora(tiny(tie_word_embeddings=True), target_modules=["lm_head"])
+    with pytest.warns(UserWarning, match="tied to another module's"):
+        quantizer, model = trained(model, llm("int4_group", None, "q8_0"))
+    assert_same(logits(quantizer.finalize()), logits(model))
 
 
 def test_with_rounding_off_it_is_peft_even_with_dropout():

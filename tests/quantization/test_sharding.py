@@ -14,7 +14,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import qk
-from language_models import TOKENS, tiny
+from language_models import TOKENS, tiny, with_lora
 from qk.quantization import ModuleQuantizerConfig, QuantizationSpec, Quantizer, QuantizerConfig
 from qk.quantization.spec import PerBlockGranularity, PerChannelGranularity, PerTokenGranularity
 from qk.quantization.spec._factory import make_quantizer
@@ -33,10 +33,10 @@ def whole(tensor):
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
-def train(quantizer, model, loss):
+def train(quantizer, model, loss, steps=2):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, foreach=False)
     with quantizer.training_mode():
-        for _ in range(2):
+        for _ in range(steps):
             loss(model).backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -79,6 +79,21 @@ def check_fsdp(mesh, folder, kind, config, order):
         quantizer.export_compressed_tensors(ours := folder / order)
         alone.export_compressed_tensors(theirs := folder / f"{order}, alone on {dist.get_rank()}")
         assert all((ours / file.name).read_bytes() == file.read_bytes() for file in theirs.iterdir())
+
+
+def check_adapters_as_units(mesh, own_rows, steps):
+    """As transformers' Trainer shards them."""
+    states = []
+    for rows in (slice(None), own_rows):
+        quantizer = Quantizer(model := with_lora(tiny(), init_lora_weights=False), llm("int4_group"))
+        quantizer.prepare(TOKENS)
+        units = [
+            module for name, module in model.named_modules() if name.endswith(("A.default", "B.default"))
+        ]
+        for module in (*units, model) if states else ():
+            fully_shard(module, mesh=mesh)
+        states.append(train(quantizer, model, lambda model, x=TOKENS[rows]: model(x, labels=x).loss, steps))
+    torch.testing.assert_close(*states)
 
 
 SPECS = [
@@ -146,7 +161,7 @@ def check_refusals(mesh):
 
 if __name__ == "__main__":
     warnings.filterwarnings("error", category=UserWarning, module="qk")
-    with as_rank() as (_, folder):
+    with as_rank() as (rank, folder):
         mesh = dist.init_device_mesh("cpu", (2,))
         for spec in SPECS:
             for placement in (Shard(0), Shard(1), Replicate(), Partial()):
@@ -160,6 +175,9 @@ if __name__ == "__main__":
         ):
             check_tensor_parallel(mesh, config)
         check_refusals(mesh)
+        check_adapters_as_units(mesh, slice(None), steps=3)
+        # A mean over ranks rounds otherwise than one over rows, which a second step would magnify.
+        check_adapters_as_units(mesh, slice(rank, rank + 1), steps=1)
         for order in ("shard first", "prepare first", "meta"):
             check_fsdp(mesh, folder, "Llama", llm("int4_group"), order)
             check_fsdp(mesh, folder, "Mixtral", W4, order)

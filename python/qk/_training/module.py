@@ -347,11 +347,11 @@ class FakeQuantModule(ExactBuffers):
         was_meta = self.observer_enabled.is_meta
         super()._apply(fn, recurse)
         if was_meta and not self.observer_enabled.is_meta:
-            self._fill_blanks()
+            self._start_afresh()
         self._track_flags()
         return self
 
-    def _fill_blanks(self) -> None:
+    def _start_afresh(self) -> None:
         """After `to_empty`, for a subclass whose state nothing else will set."""
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -23,8 +23,7 @@ from qk.deploy.program import Probe
 from qk.deploy.quantizers import freeze, weight_grid
 from qk.quantization._eager.placement import EagerPlacement, QuantizerContainer
 from qk.quantization._eager.quantizers import Weight
-from qk.quantization._eager.revision import Revised
-from qk.quantization._placement import Placement
+from qk.quantization._placement import Placement, Revised
 from qk.quantization._progress import Progress
 from qk.quantization.spec import FakeQuantizeImplBase
 from qk.quantization.spec._formats import FormatQuantizer
@@ -53,7 +52,7 @@ class UnpackWeight(GivesFloats):
 @torch.no_grad()
 def finalize(progress: Progress) -> nn.Module:
     """A copy in eval mode. Reading a weight dequantizes it; activations keep their quantizers, frozen."""
-    progress = copy.deepcopy(progress)
+    is_resting, progress = not progress.context, copy.deepcopy(progress)
     placement = progress.placement
     assert isinstance(placement, EagerPlacement)
     if placement.has_fx_graph:
@@ -61,9 +60,11 @@ def finalize(progress: Progress) -> nn.Module:
             "eager mode cannot finalize a torch.fx.GraphModule, whose copies lose their quantizers"
         )
     progress.detach()
+    placement.adapters.merge()
+    for weight in placement.storable if is_resting else ():  # as the prepared model's next forward would
+        if weight.quantizer and weight.quantizer._always_observes:
+            weight.quantize(getattr(weight.owner, weight.attribute))
     freeze(placement.model)
-    for adapted in placement.merging:
-        adapted.merge()
     for forward in placement.forwards:  # a copy of a function around one would still call the original
         forward.unwrap()
     if hasattr(placement.model, "save_pretrained"):
@@ -110,7 +111,7 @@ def _follow_saved(
         if parametrize.is_parametrized(owner, name):
             if joined(paths[owner], name) in state:
                 values = getattr(owner, name)
-                owner.parametrizations[name].original = nn.Parameter(values, requires_grad=False)  # type: ignore[index, union-attr]
+                owner.parametrizations[name].original = nn.Parameter(values, requires_grad=False)
                 parametrize.remove_parametrizations(owner, name, leave_parametrized=False)
         elif joined(paths[owner], f"parametrizations.{name}.original") in state:
             values = getattr(owner, name).detach()

@@ -45,6 +45,8 @@ class Loader:
         model, undo = self._progress.placement.model, self._snapshot()
         if not (args[0] if args else kwargs.get("strict", True)):
             state_dict = self._in_whole_pairs(state_dict)
+        else:
+            self._waiting.clear()
         try:
             return type(model).load_state_dict(model, state_dict, *args, **kwargs)
         except BaseException:
@@ -75,6 +77,11 @@ class Loader:
         placement, undo = self._progress.placement, self._snapshot()
         before = placement.version
         placement.set_version(self._progress.check_saved(state, prefix))
+        # A checkpoint may lack the quantizers that its version does not use.
+        for path, module in model.named_modules(prefix=prefix[:-1]):
+            if getattr(module, "_is_bypassed", False):
+                own = module.state_dict(prefix=f"{path}.")
+                state.update(own if state.keys().isdisjoint(own) else {})
         try:
             check_saved_quantizers(model, state, prefix)
         except RuntimeError:
@@ -93,8 +100,9 @@ class Loader:
     def _snapshot(self) -> Callable[[], None]:
         """A function that brings the present state back."""
         progress, version = self._progress, self._progress.placement.version
-        progress.fill_blanks()
-        modules = [module for site in progress.placement.sites for module in site.quantizer.modules()]
+        progress.write_counts()
+        sites = [*progress.placement.sites, *(each.site for each in progress.placement.revised)]
+        modules = [module for site in sites for module in site.quantizer.modules()]
         tables: list[Any] = [table for module in modules for table in (module._buffers, module._parameters)]
         places = [(table, name) for table in tables for name in table if table[name] is not None]
         places += [(progress.placement.model._buffers, name) for name in progress.BUFFERS]

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -73,10 +73,22 @@ class Site:
     schedule: QATSchedule | None
 
 
+class Revised(NamedTuple):
+    """A site that only one version of the checkpoint format has.
+
+    Its quantizer stays in the model under the other, bypassed, so that a checkpoint can choose the placement
+    that it was trained in. A model with no such site, and no LoRA adapter, stays at version 1.
+    """
+
+    site: Site
+    version: int
+    weights: Sequence[Any] = ()  # eager mode's references to the quantizer
+
+
 class Placement:
     """What a mode hands to the Quantizer: a model with quantizers in it, and where they are."""
 
-    version = newest_version = 1  # of the checkpoint format; see _eager/revision.py
+    version = newest_version = 1  # of the checkpoint format
 
     def __init__(self, model: nn.Module, config: QuantizerConfig) -> None:
         self.model, self.quantize_bias, self.save_codes = model, config.quantize_bias, config.save_codes
@@ -91,28 +103,32 @@ class Placement:
             self.warnings.append(f"preserved_attributes: the model has no {first_few(absent)}")
         self._tied: dict[Hashable, list[Site]] = defaultdict(list)
         self._crosswise: list[str] = []
-        self._masks: list[Site] = []
+        self.revised: list[Revised] = []
 
     def install(self) -> None:
         """Makes any changes to the user's own model. It comes once nothing in `prepare` can fail."""
 
-    def refresh(self) -> None:
-        """Catches up with what the user has done to the model since."""
+    def on_masks(self, quantizers: Collection[FakeQuantizeImplBase]) -> list[Revised]:
+        found = [Revised(site, 1) for site in self.sites if site.quantizer in quantizers]
+        self.left_float |= {each.site.name: "it holds an attention mask" for each in found}
+        return found
+
+    def revise(self, revised: list[Revised]) -> None:
+        """Starts at version 2, if that differs."""
+        self.revised, self.newest_version = revised, 2 if revised else 1
+        Placement.set_version(self, self.newest_version)
+        for unused in (each.site.quantizer for each in revised if each.version == 1):
+            unused._start_afresh()
 
     def set_version(self, version: int) -> None:
-        """Places the quantizers as checkpoints of that format version have them."""
-        self.version = version
-        self.sites[:] = [site for site in self.sites if site not in self._masks]
-        for site in self._masks:
-            site.quantizer._is_bypassed = version > 1
-        self.sites += self._masks if version == 1 else ()
-
-    def spare_masks(self, quantizers: Collection[FakeQuantizeImplBase]) -> None:
-        """Version 2 does. They stay in the model, so that both versions' checkpoints have the same keys."""
-        self._masks = [site for site in self.sites if site.quantizer in quantizers]
-        self.left_float |= {site.name: "it holds an attention mask" for site in self._masks}
-        self.newest_version = 2 if self._masks else self.newest_version
-        Placement.set_version(self, self.newest_version)
+        """Uses the quantizers that checkpoints of that version were trained with."""
+        self.version, revised = version, {each.site for each in self.revised}
+        self.sites[:] = [site for site in self.sites if site not in revised]
+        self.sites += (each.site for each in self.revised if each.version == version)
+        for site, wanted, weights in self.revised:
+            site.quantizer._is_bypassed = wanted != version
+            for weight in weights:
+                weight.quantizer = site.quantizer if wanted == version else None
 
     def add(
         self,

@@ -65,9 +65,9 @@ class Progress:
         device = next((tensor.device for tensor in chain(model.parameters(), model.buffers())), None)
         for name, value in self._counts().items():
             model.register_buffer(name, torch.tensor(value, device=device))
-        self._is_blank = self._buffer(_STEP).is_meta
+        self._written = None if self._buffer(_STEP).is_meta else placement.version
         self._loader, self.watch = Loader(self), Watch(self)
-        self._hook = model.register_state_dict_pre_hook(partial(Progress.fill_blanks, self))
+        self._hook = model.register_state_dict_pre_hook(partial(Progress.write_counts, self))
         setattr(model, _ATTRIBUTE, self)
         self.enter(Context.NONE)
 
@@ -85,10 +85,10 @@ class Progress:
     def _counts(self) -> dict[str, int]:
         return {_FORMAT: self.placement.version, _STEP: self.count, _CONTEXT: self.context.value}
 
-    def fill_blanks(self, *_: Any) -> None:
-        """`to_empty` leaves garbage in the buffers of a model that was built on the meta device."""
-        if self._is_blank and not self._buffer(_STEP).is_meta:
-            self._is_blank = False
+    def write_counts(self, *_: Any) -> None:
+        """If the version has changed, or `to_empty` has left garbage in the buffers."""
+        if self._written != self.placement.version and not self._buffer(_STEP).is_meta:
+            self._written = self.placement.version
             for name, value in self._counts().items():
                 self._buffer(name).fill_(value)
 
@@ -98,8 +98,7 @@ class Progress:
         return self._trains and not self.placement.model.training
 
     def enter(self, context: Context) -> None:
-        self.fill_blanks()
-        self.placement.refresh()
+        self.write_counts()
         self.context = context
         self._trains = context is Context.TRAINING  # compiled code then need not tell the other two apart
         self._buffer(_CONTEXT).fill_(context.value)
@@ -157,7 +156,7 @@ class Progress:
     def resume(self) -> None:
         """After a load. With no schedule, flags that were saved in this context may have been set by hand."""
         self.recount()
-        is_revised = any(site.quantizer._progress is not self for site in self.placement.sites)
+        is_revised = self._written != self.placement.version
         if self.has_schedule or is_revised or self._saved_context != self.context:
             self.enter(self.context)
         elif self.context is Context.NONE:

@@ -93,16 +93,17 @@ class Quantizer:
 
     def _place(self) -> Placement:
         if self._config.execution_mode is ExecutionMode.GRAPH:
-            return place(self._model, self._config, self._by_position("graph mode"), self._dynamic_shapes)
+            return place(self._model, self._config, self._example_for("graph mode"), self._dynamic_shapes)
         if self._config.runtime is not None:
             raise ValueError(f"a config with runtime={self._config.runtime!r} needs graph mode")
         if self._dynamic_shapes is not None:
             warnings.warn("dynamic_shapes has no effect in eager mode, where any shape runs", stacklevel=3)
         return EagerPlacement(self._model, self._config, self._example, self._keywords)
 
-    def _by_position(self, user: str) -> tuple[Any, ...]:
-        """A copy of the example."""
-        for name in self._keywords:
+    def _example_for(self, user: str) -> tuple[Any, ...]:
+        """A copy, which must have no keywords."""
+        if self._keywords:
+            name = next(iter(self._keywords))
             raise TypeError(
                 f"example_inputs has {name!r}, which the forward does not take by position, as {user} needs"
             )
@@ -267,7 +268,7 @@ class Quantizer:
         from qk.deploy.methods import export_onnx
 
         export_onnx(
-            self._prepared("export_onnx"), self._by_position("export_onnx"), path, self._dynamic_shapes
+            self._prepared("export_onnx"), self._example_for("export_onnx"), path, self._dynamic_shapes
         )
 
     def export_tflite(

@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from itertools import count
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -40,6 +41,7 @@ class _Interceptor(TorchFunctionMode):
     def __init__(self, handler: Handler, saver: Saver | None) -> None:
         super().__init__()
         self.current, self.saver = (handler, ForwardState()), saver
+        self.is_traced = torch.compiler.is_compiling()
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -67,13 +69,18 @@ class InterceptedForward(Override):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Nested modules share one mode, so that an op costs the same at any depth.
-        for mode in _torch.function_modes():
-            if isinstance(mode, _Interceptor):
-                outer, mode.current = mode.current, (self.handler, ForwardState())
-                try:
-                    return self._forward(mode, args, kwargs)
-                finally:
-                    mode.current = outer
+        modes = [mode for mode in _torch.function_modes() if isinstance(mode, _Interceptor)]
+        if not modes:
+            return self._in_new_mode(args, kwargs)
+        # Compiled code gets a mode of its own, since a checkpoint in it may change nothing from outside.
+        mode, is_foreign = modes[-1], torch.compiler.is_compiling() and not modes[-1].is_traced
+        outer, mode.current = mode.current, (unchanged if is_foreign else self.handler, ForwardState())
+        try:
+            return self._in_new_mode(args, kwargs) if is_foreign else self._forward(mode, args, kwargs)
+        finally:
+            mode.current = outer
+
+    def _in_new_mode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with new_saver(self.saves_codes) as saver, (mode := _Interceptor(self.handler, saver)):
             return self._forward(mode, args, kwargs)
 

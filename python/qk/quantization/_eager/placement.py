@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,10 +9,9 @@ from torch import nn
 
 from qk import _torch
 from qk._paths import joined
-from qk._text import first_few
 from qk._training.sharded import SHARD_FIRST
+from qk.quantization._eager.adapters import Adapters
 from qk.quantization._eager.interception import InterceptedForward
-from qk.quantization._eager.lora import MergingForward, adapted_layers, merged_weight, why_unmergeable
 from qk.quantization._eager.override import GuardedTrain, guard_modes
 from qk.quantization._eager.planner import EagerPlanner, StateName, layer_op
 from qk.quantization._eager.quantizers import Weight
@@ -68,84 +65,33 @@ class EagerPlacement(Placement):
         self.forwards: list[InterceptedForward] = []
         self._guards: list[GuardedTrain] = []
 
-        self.revised = revised_sites(planner, self.storable)
-        self._weights, self._seen_layers = list(planner.weights.values()), set[nn.Module]()
-        self._use_sites_of(2)
-        self._owners = {planner.modules[name] for site in self.sites for name in site.owners}
-        self._to_merge = self._layers_to_merge(self.warnings.append)
-        for layer, weight in self._to_merge.items():
-            with torch.no_grad():
-                weight.quantize(merged_weight(layer))
-        self.newest_version = 2 if self.revised or self._to_merge else 1
-        self.spare_masks(tracer.on_masks)
+        self._attached = list(self.sites)
+        self.revise([*revised_sites(planner, self.storable), *self.on_masks(tracer.on_masks)])
+        quantized = {planner.modules[name] for site in self.sites for name in site.owners}
+        self.adapters = Adapters(self, list(planner.weights.values()), quantized)
+        if self.adapters.to_merge:
+            self.version = self.newest_version = 2
 
     def install(self) -> None:
         modules = dict(self.model.named_modules())
         self._guards = guard_modes(self.model)
-        for site in (*self.sites, *self._masks):
+        self.adapters.install()
+        for site in self._attached:
             _attach(site, modules[site.owners[0]])
-        self.forwards += (MergingForward(layer, self.save_codes) for layer in self._to_merge)
         for name, quantizers in self.quantizers.items():
             edges = quantizers.at_edge if quantizers.edges else None
-            if modules[name] not in self._to_merge:
+            if modules[name] not in self.adapters.to_merge:
                 self.forwards.append(
                     InterceptedForward(modules[name], quantizers.handle, edges, self.save_codes)
                 )
 
-    def refresh(self) -> None:
-        self.forwards += (
-            MergingForward(layer, self.save_codes) for layer in self._layers_to_merge(warnings.warn)
-        )
-
     def set_version(self, version: int) -> None:
-        if version == self.version:
-            return
-        super().set_version(version)
-        self._use_sites_of(version)
-        for site, wanted, weights in self.revised:
-            if wanted == version:
-                site.quantizer.to(next(weights[0].owner.parameters()).device)
-                _attach(site, weights[0].owner)
-            else:
-                _detach(site, self.model)
-        for forward in self.merging:
-            forward.merges = version > 1
-
-    @property
-    def merging(self) -> list[MergingForward]:
-        """Those of the adapted layers that are still in the model."""
-        modules = set(self.model.modules())
-        return [each for each in self.forwards if isinstance(each, MergingForward) and each.module in modules]
-
-    def _use_sites_of(self, version: int) -> None:
-        revised = {each.site for each in self.revised}
-        self.sites[:] = [site for site in self.sites if site not in revised]
-        self.sites += (each.site for each in self.revised if each.version == version)
-        for site, wanted, weights in self.revised:
-            for weight in weights:
-                weight.quantizer = site.quantizer if wanted == version else None
-
-    def _layers_to_merge(self, warn: Callable[[str], None]) -> dict[nn.Module, Weight]:
-        """The adapted layers that are new since the last call, and whose weight is rounded."""
-        rounded = {weight.owner: weight for weight in self._weights if weight.quantizer}
-        found, apart = {}, []
-        for name, layer in adapted_layers(self.model).items():
-            if layer in self._seen_layers or layer.base_layer not in rounded:
-                continue
-            self._seen_layers.add(layer)
-            has_sites = any(m in self._owners for m in layer.modules() if m is not layer.base_layer)
-            if reason := why_unmergeable(layer) or (has_sites and "its adapters are quantized too"):
-                apart.append(f"{name} ({reason})")
-            else:
-                found[layer] = rounded[layer.base_layer]
-        if apart:
-            warn(
-                "these layers are rounded apart from their adapters, so merging will change what was "
-                f"trained: {first_few(apart)}. presets.llm rounds the sum"
-            )
-        return found
+        if version != self.version:
+            super().set_version(version)
+            self.adapters.set_merging(version > 1)
 
     def uninstall(self) -> None:
+        self.adapters.uninstall()
         for forward in self.forwards:
             forward.remove()
         for guard in self._guards:
@@ -247,12 +193,3 @@ def _attach(site: Site, owner: nn.Module) -> None:
         key += "_"
     container.add_module(key, site.quantizer)
     container.train(host.training)
-
-
-def _detach(site: Site, model: nn.Module) -> None:
-    for host in [module for module in model.modules() if _CONTAINER in module._modules]:
-        container = host.get_submodule(_CONTAINER)
-        for key in [key for key, quantizer in container.named_children() if quantizer is site.quantizer]:
-            delattr(container, key)
-        if not container._modules:
-            delattr(host, _CONTAINER)

@@ -141,7 +141,8 @@ class ModuleQuantizers:
             return func(*args, **kwargs)
         key, ordinal = self.identify(op, state)
         if key.endswith(CHECKPOINTED):
-            _warn_of_float(self.name, key)
+            if self.quantizes_activations or op.weights or self.candidates.get(op.kind):
+                _warn_of_float(self.name, key)
             return func(*args, **kwargs)
         if key in self.calls:
             calls = self.calls[key]

@@ -1,24 +1,15 @@
-"""Where versions 1 and 2 of the checkpoint format place quantizers differently.
+"""The weights that only one version of the checkpoint format rounds.
 
-Under a config for weights only, version 1 rounds norms' gains, routers and LoRA adapters. It rounds no stack
-of experts, merges no adapter, and rounds attention masks. Both placements are planned, so that a checkpoint
-can choose the one that it was trained in. A model on which they agree stays at version 1.
+Version 1 rounds norms' gains, routers and LoRA adapters under a config for weights only. Version 2 rounds the
+stacks of a mixture's experts.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from qk.quantization._eager.planner import EagerPlanner
 from qk.quantization._eager.quantizers import Weight
-from qk.quantization._placement import Site
+from qk.quantization._placement import Revised, Site
 from qk.quantization.config._roles import is_adapter, why_spared
-
-
-class Revised(NamedTuple):
-    site: Site
-    version: int  # the one that has it
-    weights: list[Weight]
 
 
 def revised_sites(planner: EagerPlanner, storable: list[Weight]) -> list[Revised]:

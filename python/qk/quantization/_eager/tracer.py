@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from qk._paths import is_within
 from qk._torch import base_of, pytree
 from qk.quantization._eager.interception import ForwardState, InterceptedForward
+from qk.quantization._eager.lora import SkippingForward, adapted_layers, target_of
 from qk.quantization._eager.override import guard_modes
 from qk.quantization._eager.quantizers import CHECKPOINTED, ModuleQuantizers, OpQuantizers, is_quantizable
 from qk.quantization._masks import gives_mask, is_mask
@@ -61,10 +62,18 @@ class Tracer:
         self._inner_results = Counter[OpQuantizers]()  # of each op, those that no module's spec has taken
 
     def run(self, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        inputs, keywords = example = copy_of((inputs, keywords))
-        self._masks |= {id(x): x for x in (*_tensors(example), *self._model.buffers()) if is_mask(x)}
+        inputs, keywords = copy_of((inputs, keywords))
+        self._masks |= {
+            id(x): x for x in (*_tensors((inputs, keywords)), *self._model.buffers()) if is_mask(x)
+        }
         with ExitStack() as stack:
+            experts = [self._planner.modules[name] for name in self._planner.configs.experts]
+            skipped = [each for each in adapted_layers(self._model).values() if target_of(each)[0] in experts]
+            for layer in skipped:
+                stack.callback(SkippingForward(layer).remove)
             for name, module in self._planner.quantizers.items():
+                if self._planner.modules[name] in skipped:
+                    continue
                 edges = partial(self._at_edge, module) if self._planner.configs.has_edge_specs(name) else None
                 forward = InterceptedForward(
                     self._model.get_submodule(name), partial(self._handle, module), edges

@@ -60,7 +60,7 @@ def place(
         )
     placement.warnings += explain_hooks(model, placement)
     share_attributes(model, prepared, placement.preserved)
-    placement.spare_masks(planner.quantizers_on(_masks(captured, example)))
+    placement.revise(placement.on_masks(planner.quantizers_on(_masks(captured, example))))
     run_example(prepared, copy_of(example))
     return placement
 

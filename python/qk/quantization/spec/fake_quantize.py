@@ -42,7 +42,7 @@ class FakeQuantizeImplBase(Registry, FakeQuantModule):
     qparams_calculator: QParamsCalculatorBase
     relu = False
 
-    _is_bypassed = False  # it is on an attention mask
+    _is_bypassed = False  # it is there only for another version of the checkpoint format
     _learns = False  # the optimizer trains its scale
     _always_observes = True  # its observer was switched on by hand or for calibration, and not for training
     # The Quantizer sets these two. No Quantizer drives a copy, so a copy has neither.
@@ -178,8 +178,8 @@ class FakeQuantizeImplBase(Registry, FakeQuantModule):
             self.max_val.fill_(-torch.inf)
 
     @torch.no_grad()
-    def _fill_blanks(self) -> None:
-        """It has seen no example, so it observes until the next context or checkpoint."""
+    def _start_afresh(self) -> None:
+        """As if it had seen no example. It observes until the next context or checkpoint."""
         self._forget()
         self.scale.fill_(1)
         self.zero_point.zero_()
