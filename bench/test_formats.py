@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import qk
-from contest import PER_TENSOR, Contest
+from contest import FLOOR, PER_TENSOR, Contest
+from floor import bare_loop
 from rows import Layout, Row
 from torchao_formats import COMPILED, EAGER, TORCHAO
 from workload import SCALE, normal
@@ -50,7 +51,10 @@ def test_forward_and_backward(race, row):
         return y, torch.autograd.grad(y, x, grad)
 
     ours = partial(step, partial(qk.block_fake_quant, format=name))
-    race(Contest(ours, {EAGER: partial(step, TORCHAO[name])}, {}, {EAGER: 1 / 10}, share=0))
+    # A gradient with no mask is passed on as it is.
+    passes = [bare_loop(each, each) for each in (x, grad)[: 1 + (qk.FORMATS[name].gradient == "masked")]]
+    floor = {FLOOR: lambda: [each() for each in passes]}
+    race(Contest(ours, {EAGER: partial(step, TORCHAO[name])}, floor, {EAGER: 1 / 10}, share=0))
 
 
 @pytest.mark.parametrize(
