@@ -108,6 +108,8 @@ def race(benchmark: Any, row: Row, backend: str, request: pytest.FixtureRequest)
 
     def run(contest: Contest) -> None:
         contest.check_peers()
+        if benchmark.disabled:  # every contender has been compiled and checked
+            return
         ours = Timer(contest.qk, threads, on_gpu)
         rivals = {
             name: Timer(rival, 1 if name == ONE_THREAD else threads, on_gpu)

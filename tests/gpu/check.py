@@ -65,10 +65,12 @@ class Runner:
     def python(self, name: str, log: str, deadline: float, *arguments: str | Path, **env: str) -> Outcome:
         return self.run(name, log, deadline, sys.executable, *arguments, **env)
 
-    def pytest(self, name: str, deadline: float, *arguments: str | Path) -> Outcome:
+    def pytest(self, name: str, deadline: float, *arguments: str | Path, log: str = "") -> Outcome:
         options = "-q -rfE --tb=short --maxfail=300 --disable-warnings --continue-on-collection-errors"
         plugins = "-p no:cacheprovider -p check_plugin"
-        return self.python(name, name, deadline, "-m", "pytest", *f"{options} {plugins}".split(), *arguments)
+        return self.python(
+            name, log or name, deadline, "-m", "pytest", *f"{options} {plugins}".split(), *arguments
+        )
 
 
 def _run_until(deadline: float, command: tuple[str | Path, ...], log: int, env: dict[str, str]) -> int | None:
@@ -104,10 +106,23 @@ def check(runner: Runner, deadline: float, backends: list[str]) -> None:
     runner.python("check", "check", deadline, "-c", CHECK, *kinds)
 
 
+def _rows(backends: list[str]) -> tuple[str, ...]:
+    return (
+        "bench/test_gpu.py" if set(backends) <= set(GPU_BACKENDS) else "bench",
+        "--backend",
+        ",".join(backends),
+    )
+
+
+def compile_rows(runner: Runner, deadline: float, backends: list[str]) -> None:
+    """Fills Triton's and Inductor's caches on every core, which the timed run would do on one."""
+    workers = f"-n{max(len(os.sched_getaffinity(0)) * 3 // 4, 1)}"
+    runner.pytest("compile", deadline, *_rows(backends), "--benchmark-disable", workers, log="bench")
+
+
 def bench(runner: Runner, deadline: float, backends: list[str]) -> None:
-    rows = "bench/test_gpu.py" if set(backends) <= set(GPU_BACKENDS) else "bench"
     output = "--benchmark-quiet", "--benchmark-json", runner.logs / "bench.json"
-    runner.pytest("bench", deadline, rows, "--backend", ",".join(backends), *output)
+    runner.pytest("bench", deadline, *_rows(backends), *output)
 
 
 def suite(runner: Runner, deadline: float, backend: str) -> None:
@@ -155,18 +170,21 @@ def run_stages(runner: Runner, end: float, stages: list[str], backends: list[str
     build(runner, end, backends)  # quick once it has been done, so every run starts with it
     if runner.outcomes[-1].status != 0 or not backends:
         return
-    if "check" in stages:
-        check(runner, share_of_the_rest("check", 0.25), backends)
+
+    def together(deadline: float, *jobs: tuple[str, Callable[..., None], tuple[object, ...]]) -> None:
+        with ThreadPoolExecutor(len(jobs)) as pool:
+            for future in [
+                pool.submit(run, runner, deadline, *more) for stage, run, more in jobs if stage in stages
+            ]:
+                future.result()
+
+    together(
+        share_of_the_rest("check", 0.25), ("check", check, (backends,)), ("bench", compile_rows, (backends,))
+    )
     if "bench" in stages:  # alone, and before the tests, which can use up any amount of time
         bench(runner, share_of_the_rest("bench", 0.4), backends)
-    rest: list[tuple[str, Callable[..., None], tuple[object, ...]]] = [
-        *(("test", suite, (backend,)) for backend in backends),
-        ("large", large, (backends,)),
-        ("sanitize", sanitize, ()),
-    ]
-    with ThreadPoolExecutor(len(rest)) as pool:
-        for future in [pool.submit(run, runner, end, *more) for stage, run, more in rest if stage in stages]:
-            future.result()
+    suites = (("test", suite, (backend,)) for backend in backends)
+    together(end, *suites, ("large", large, (backends,)), ("sanitize", sanitize, ()))
 
 
 def parse_arguments() -> argparse.Namespace:

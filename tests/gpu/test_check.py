@@ -85,6 +85,7 @@ def test_triton_gets_its_turn_after_cuda_fails_to_build_and_the_check_fails(runn
         "build": "FAILED",
         "build, no CUDA": "ok",
         "check": "FAILED",
+        "compile": "ok",
         "bench": "ok",
         "test-triton": "ok",
     }
