@@ -70,7 +70,7 @@ class Blocks {
     Block<F> block;
     const F s = block.stored_scale = in_storage(u);
     block.scale = whole_scale(s, g);
-    const auto vanishes = set_factor(block, u, g);
+    set_factor(block, u, g);
     block.low = lo - poison;
     block.offset = zero;
     if (format_.shifts()) {
@@ -79,8 +79,8 @@ class Blocks {
     } else if (format_.offset == Offset::kZeroPoint) {
       const F steps = round_integer(in_input_storage(select(s == 0.0f, zero, lo / s)));
       block.zero_point = clamp(F(lowest_) - steps, F(lowest_), F(highest_));
-    } else {
-      block.zero_point = is_float_ ? select(vanishes, zero, F(-0.0f)) : zero;
+    } else if (!is_float_) {
+      block.zero_point = zero;
     }
     return block;
   }
@@ -146,22 +146,20 @@ class Blocks {
     return (spans ? in_input_storage(span) : amax) / format_.divisor;
   }
 
-  // Returns where t is to be 0, since S is 0 or has no reciprocal. The factor then makes it +0 or -0.
+  // Where S is 0 or has no reciprocal, t is to be 0. The factor then makes it +0 or -0, and a float's sign
+  // mask drops that sign.
   template <class F>
-  QK_INLINE auto set_factor(Block<F>& block, F u, float g) const {
-    using Mask = decltype(u == u);
-    if (format_.quotient == Quotient::kDivide) {
-      const Mask vanishes = block.scale == 0.0f;
-      block.factor = select(vanishes, F(INFINITY), block.scale);
-      return vanishes;
-    }
+  QK_INLINE void set_factor(Block<F>& block, F u, float g) const {
+    const auto set = [&](auto vanishes, float to_zero, F factor) {
+      block.factor = select(vanishes, F(to_zero), factor);
+      block.zero_point = select(vanishes, F(0.0f), F(-0.0f));
+    };
+    if (format_.quotient == Quotient::kDivide) return set(block.scale == 0.0f, INFINITY, block.scale);
     const bool ggml = format_.quotient == Quotient::kGgml;
     const float numerator = format_.tensor_scale == TensorScale::kNone ? 1 : 1 / g;
     F factor = F(numerator) / (ggml ? u : block.stored_scale);
     if (format_.quotient == Quotient::kReciprocalInput) factor = in_dtype(factor, format_.input);
-    const Mask vanishes = (abs(factor) == float(INFINITY)) | ((ggml ? u : block.scale) == 0.0f);
-    block.factor = select(vanishes, F(0.0f), factor);
-    return vanishes;
+    set((abs(factor) == float(INFINITY)) | ((ggml ? u : block.scale) == 0.0f), 0, factor);
   }
 
   template <class F>

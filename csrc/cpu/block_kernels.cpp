@@ -94,7 +94,8 @@ QK_FLATTEN void break_ties(const Streams& s, Batch& batch) {
 
 // NVFP4's blocks are so short that this would take a fifth of its time, if it tested every option.
 template <bool kLikeNvfp4>
-QK_FLATTEN void choose_scales(Options options, float g, Batch& batch) {
+QK_FLATTEN void choose_scales(const Job& job, float g, Batch& batch) {
+  Options options = job.options;
   if (kLikeNvfp4) {
     options.is_float = true;
     options.format.rule = Rule::kAbsmax;
@@ -210,7 +211,7 @@ QK_FLATTEN void round_runs(const Job& job, int64_t begin, int64_t end) {
     batch.count = static_cast<int>(qk::at_most(end - first, most));
     loops.scan(job.streams.x, batch);
     if (job.options.format.rule == Rule::kSignedMax) break_ties(job.streams, batch);
-    (like_nvfp4 ? choose_scales<true> : choose_scales<false>)(job.options, g, batch);
+    (like_nvfp4 ? choose_scales<true> : choose_scales<false>)(job, g, batch);
     if (job.op == Op::kBlockQuant) store_scales(job, first, batch);
     loops.round(job, batch);
   }
