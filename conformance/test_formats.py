@@ -43,11 +43,6 @@ TORCHAO_DTYPES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
-
-
 def weight(dtype):
     return tie_rich((256, 1024), dtype)
 

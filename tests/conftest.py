@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 import qk
 from qk import _C
 from qk._ops.backends import why_missing
+from seeding import pytest_collectstart, seed  # noqa: F401
 
 settings.register_profile(
     "qk", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -96,8 +97,3 @@ def threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
-
-
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)

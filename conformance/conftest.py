@@ -1,0 +1,1 @@
+from seeding import pytest_collectstart, seed  # noqa: F401
