@@ -1,1 +1,1 @@
-from seeding import pytest_collectstart, seed  # noqa: F401
+from seeding import pytest_collectstart, seed  # type: ignore[import-not-found]  # noqa: F401
