@@ -119,10 +119,24 @@ def test_a_refused_checkpoint_leaves_the_placement(name):
 
 @cases
 def test_a_finalized_state(name):
-    quantizer, model = prepare(name)
-    if "mask" in name:  # the step that docs/reference/quantizer.md gives
+    (quantizer, model), saved = prepare(name), torch.load(FOLDER / f"{name}.pt")["finalized"]
+    if name == "graph_mask":
+        with pytest.raises(RuntimeError, match=r"qk 0\.1.*qk_format_version"):
+            quantizer.finalize().load_state_dict(saved["state"], strict=False)
         model.load_state_dict({"qk_format_version": torch.tensor(1)}, strict=False)
-    assert_loads_whole(quantizer.finalize(), torch.load(FOLDER / f"{name}.pt")["finalized"])
+    assert_loads_whole(quantizer.finalize(), saved)
+
+
+def test_a_finalized_eager_model_rounds_a_mask_as_the_saved_one_did():
+    (quantizer, prepared), saved = prepare("eager_mask"), torch.load(FOLDER / "eager_mask.pt")
+    model, x = quantizer.finalize(), X.index_fill(1, torch.tensor(0), 100)  # which masks the first score
+    new = record(model)
+    prepared.load_state_dict(saved["prepared"]["state"])
+    model.load_state_dict(saved["finalized"]["state"])
+    torch.testing.assert_close(model(x), prepared(x))
+    assert model(x)[:, 0].all()  # version 1 clips the mask away
+    assert_loads_whole(model, new)
+    assert not model(x)[:, 0].any()
 
 
 if __name__ == "__main__":

@@ -65,6 +65,17 @@ def _has_stale_zero_point(quantizer: FakeQuantizeImplBase) -> bool:
     return bool((follows & ((quantizer.zero_point - zero_point).abs() > 1)).any())
 
 
+def refuse_rounded_masks(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Format version 1 has integer ops around an attention mask, which a model of version 2 lacks."""
+    grids = {key for key in state if key.startswith(prefix) and key.endswith("_grid.scale")}
+    if extra := sorted(grids - model.state_dict(prefix=prefix).keys()):
+        raise RuntimeError(
+            f"this model has no {extra[0]}. If the state is from qk 0.1, which rounded attention masks, call "
+            'load_state_dict({"qk_format_version": torch.tensor(1)}, strict=False) on the prepared model, '
+            "and finalize it again"
+        )
+
+
 def check_saved(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """Refuses a finalized model's state before any of it is copied."""
     check_saved_quantizers(model, state, prefix)

@@ -102,8 +102,12 @@ def _store(weight: Weight, integers: nn.Parameter, dequantize: nn.Module) -> Non
 def _follow_saved(
     revised: list[Revised], model: nn.Module, state: dict[str, Any], prefix: str, *_: Any
 ) -> None:
-    """Where the two format versions differ, has each weight be integers or floats as the saved one is."""
+    """Where the two format versions differ, rounds the tensors that the saved model did."""
     paths = {module: path for path, module in model.named_modules(prefix=prefix[:-1])}
+    for quantizer in (each.site.quantizer for each in revised if not each.site.quantizer.is_weight):
+        flag = state.get(joined(paths[quantizer], "fake_quant_enabled"))
+        if flag is not None and not flag.is_meta:
+            quantizer._is_bypassed = not flag
     for site, weight in ((each.site, weight) for each in revised for weight in each.weights):
         owner, name = weight.owner, weight.attribute
         if owner not in paths:

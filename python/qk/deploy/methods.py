@@ -10,6 +10,7 @@ from torch import nn
 from qk._capture import TrainableGraph
 from qk._capture.attributes import copy_attributes
 from qk.deploy import eager
+from qk.deploy.checks import refuse_rounded_masks
 from qk.deploy.compare import compare_models
 from qk.deploy.export import onnx, tflite
 from qk.deploy.lowering import lower
@@ -32,6 +33,8 @@ def finalize(progress: Progress, target: str | Runtime) -> nn.Module:
         return eager.finalize(progress)
     result = simulate(lower(prepared, runtime))
     copy_attributes(prepared, result, progress.placement.preserved)
+    if progress.placement.version > 1:
+        result.register_load_state_dict_pre_hook(refuse_rounded_masks)
     return result.eval().requires_grad_(False)
 
 

@@ -27,7 +27,7 @@ def freeze(model: _Model) -> _Model:
         if isinstance(module, FakeQuantizeImplBase):
             module._settle()
             module.disable_observer()
-            module.enable_fake_quant()
+            module.enable_fake_quant(not module._is_bypassed)  # a saved state then tells its format version
     return model
 
 
