@@ -127,6 +127,15 @@ def test_a_finalized_state(name):
     assert_loads_whole(quantizer.finalize(), saved)
 
 
+def test_a_refused_finalized_state_leaves_the_weights():
+    model, state = prepare("mixture")[0].finalize(), torch.load(FOLDER / "mixture.pt")["finalized"]["state"]
+    before = record(model)
+    state["out.parametrizations.weight.0.scale"].zero_()
+    with pytest.raises(RuntimeError, match="must be finite and positive"):
+        model.load_state_dict(state)
+    torch.testing.assert_close(record(model), before, rtol=0, atol=0)
+
+
 def test_a_finalized_eager_model_rounds_a_mask_as_the_saved_one_did():
     (quantizer, prepared), saved = prepare("eager_mask"), torch.load(FOLDER / "eager_mask.pt")
     model, x = quantizer.finalize(), X.index_fill(1, torch.tensor(0), 100)  # which masks the first score

@@ -8,19 +8,17 @@ from functools import partial
 
 import pytest
 import torch
-import torch.nn.functional as F
-from graph_support import trained
 from quantizer_support import Function, both_modes, prepare, scheduled
+from saving_support import Kernels, assert_same_either_way, images, network, once, results_of
 from torch import nn
 from torch.ao.quantization import get_default_qat_qconfig_mapping
 from torch.ao.quantization.quantize_fx import prepare_qat_fx
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import qk
 from allocator import memory_of
-from networks import BasicBlock, InvertedResidual, MobileNetV2, ResNet18, conv_unit
+from networks import BasicBlock, MobileNetV2, ResNet18, conv_unit
 from qk._training import flags
 from qk.quantization import ModuleQuantizerConfig, QuantizationSpec, QuantizerConfig
 from qk.quantization.spec import PerBlockGranularity, PerTokenGranularity
@@ -35,26 +33,6 @@ INT4_AND_TOKENS = ModuleQuantizerConfig(
 INPUTS_ONLY = ModuleQuantizerConfig(op_output_spec=None)
 
 
-class Fork(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.left, self.right = conv_unit(8, 4), conv_unit(8, 4, 3)
-
-    def forward(self, x):
-        return torch.cat([self.left(x), self.right(x)], 1)
-
-
-def network():
-    """With ReLU, ReLU6, shortcuts, a max-pool, a concatenation and a sigmoid's fixed grid."""
-    torch.manual_seed(0)
-    body = conv_unit(3, 8, 3), nn.MaxPool2d(2), BasicBlock(8, 8), Fork(), InvertedResidual(8, 8, 1, 2)
-    model = nn.Sequential(*body, nn.Conv2d(8, 2, 1), nn.Sigmoid(), nn.Flatten(), nn.Linear(32, 5))
-    for module in model.modules():
-        if isinstance(module, nn.BatchNorm2d):
-            trained(module)
-    return model
-
-
 class Attention(nn.Module):
     """Three layers read one tensor, and so does the shortcut."""
 
@@ -67,51 +45,12 @@ class Attention(nn.Module):
         return torch.addcmul(self.q(x), self.k(x).sin(), self.v(x).cos()).lerp(x, 0.5)
 
 
-def images(number=0):
-    generator = torch.Generator(torch.get_default_device()).manual_seed(number)
-    return torch.randn(4, 3, 8, 8, generator=generator) * (1 + number)
-
-
-def once(model, x):
-    return model(x).float().square().sum()
-
-
-def results_of(prepared, run, x):
-    x = x.detach().clone().requires_grad_()
-    (loss := run(prepared, x)).backward()
-    gradients = [p.grad for p in prepared.parameters() if p.requires_grad]
-    return [loss, x.grad, *gradients, *prepared.buffers()]
-
-
-def assert_same_either_way(mode, run=once, config=None, make=network, x=None, before=None, **options):
-    x, results = images() if x is None else x, []
-    for save_codes in (True, False):
-        quantizer, prepared = prepare(make().to(x.dtype), mode, config, x, save_codes=save_codes, **options)
-        with quantizer.training_mode():
-            if before:
-                before(quantizer, prepared)
-            results.append(results_of(prepared, run, x))
-    for ours, theirs in zip(*results, strict=True):
-        assert_same_bits(ours, theirs)
-    return results[0]
-
-
 def saved_by(function):
     """What hooks around the call are given to keep."""
     saved = {}
     with saved_tensors_hooks(lambda t: saved.setdefault(t.data_ptr(), t), lambda t: t):
         function()
     return list(saved.values())
-
-
-class Kernels(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.names.append(op.overloadpacket.__name__)
-        return op(*args, **(kwargs or {}))
 
 
 # The same bits.
@@ -490,82 +429,3 @@ def test_a_gpus_flags_are_read_together_and_only_after_a_write():
     with Kernels() as kernels:
         assert [flags.read_remembering(flag) for flag in (first, second, first)] == [False] * 3
     assert kernels.names.count("cat") == 1
-
-
-# Fewer kernels.
-
-
-@pytest.mark.parametrize("frozen", [False, True])
-def test_a_fold_is_one_kernel(frozen):
-    model = nn.Sequential(nn.Conv2d(3, 8, 3, bias=False), trained(nn.BatchNorm2d(8)))
-    config = scheduled(freeze_batch_norm=0) if frozen else None
-    quantizer, prepared = prepare(model, "graph", config, images())
-
-    class OnWeights(Kernels):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            on_weight = args and getattr(args[0], "shape", None) == (8, 3, 3, 3) and not op.is_view
-            return (
-                super().__torch_dispatch__(op, types, args, kwargs)
-                if on_weight
-                else op(*args, **(kwargs or {}))
-            )
-
-    with quantizer.training_mode(), OnWeights() as forward:
-        loss = once(prepared, images())
-    with OnWeights() as backward:
-        loss.backward()
-    assert forward.names == ["_observe_fake_quant"]
-    assert backward.names[:2] == ["_observe_fake_quant", "_straight_through"]
-    assert frozen or len(backward.names) == 2
-
-
-@pytest.mark.parametrize("frozen", [False, True])
-def test_a_fused_fold_is_the_fold_in_torch(frozen):
-    """A hook on a quantizer must see the folded weight, so it keeps that from the kernel."""
-
-    def hook_all(quantizer, _):
-        for each in quantizer.quantizers().values():
-            each.register_forward_hook(lambda *_: None)
-
-    def make():
-        model = network()
-        model[0][1].weight.data[1] = 0
-        return model
-
-    config = scheduled(freeze_batch_norm=0) if frozen else None
-    fused, apart = (assert_same_either_way("graph", once, config, make, before=b) for b in (None, hook_all))
-    assert_same_bits(fused[0], apart[0])
-    # Unfolding in torch divides the gradient by the gain and multiplies it again, which rounds twice.
-    torch.testing.assert_close(fused, apart, rtol=0 if frozen else 3e-7, atol=0)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(
-    "activation",
-    [
-        nn.ReLU6(),
-        nn.ReLU6(inplace=True),
-        Function(lambda _, x: F.relu6(x)),
-        nn.Hardtanh(),
-        nn.Hardtanh(-0.3, 0.7),
-    ],
-    ids=["ReLU6", "in place", "relu6", "hardtanh", "inexact bounds"],
-)
-def test_a_clamp_is_fused_into_the_quantizer(activation, dtype):
-    x, layer = (9 * torch.randn(50, 8)).to(dtype), nn.Linear(8, 8).to(dtype)
-    quantizer, prepared = prepare(nn.Sequential(layer, activation), "graph", None, x)
-    with quantizer.training_mode():
-        of_x, of_weight, of_y = map(
-            copy.deepcopy,
-            sorted(
-                quantizer.quantizers().values(),
-                key=lambda q: ("input", "weight", "output").index(q.name.split(".")[-1]),
-            ),
-        )
-        with Kernels() as kernels:
-            fused = prepared(x)
-    apart = of_y(activation(F.linear(of_x(x), of_weight(layer.weight), layer.bias)))
-    assert_same_bits(fused, apart)
-    assert_same_bits(*(torch.autograd.grad(y.sum(), layer.weight)[0] for y in (fused, apart)))
-    is_inexact = dtype == torch.bfloat16 and getattr(activation, "min_val", 0) == -0.3
-    assert any("hardtanh" in name or "relu6" in name for name in kernels.names) == is_inexact

@@ -103,6 +103,8 @@ def _follow_saved(
     revised: list[Revised], model: nn.Module, state: dict[str, Any], prefix: str, *_: Any
 ) -> None:
     """Where the two format versions differ, rounds the tensors that the saved model did."""
+    if revised:  # a state that will be refused must change nothing
+        check_saved(model, state, prefix)
     paths = {module: path for path, module in model.named_modules(prefix=prefix[:-1])}
     for quantizer in (each.site.quantizer for each in revised if not each.site.quantizer.is_weight):
         flag = state.get(joined(paths[quantizer], "fake_quant_enabled"))

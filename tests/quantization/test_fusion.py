@@ -1,0 +1,89 @@
+"""A batch norm's fold and a clamp run inside the quantizer's kernel."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from graph_support import trained
+from quantizer_support import Function, prepare, scheduled
+from saving_support import Kernels, assert_same_either_way, images, network, once
+from torch import nn
+
+from support import assert_same_bits
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_fold_is_one_kernel(frozen):
+    model = nn.Sequential(nn.Conv2d(3, 8, 3, bias=False), trained(nn.BatchNorm2d(8)))
+    config = scheduled(freeze_batch_norm=0) if frozen else None
+    quantizer, prepared = prepare(model, "graph", config, images())
+
+    class OnWeights(Kernels):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            on_weight = args and getattr(args[0], "shape", None) == (8, 3, 3, 3) and not op.is_view
+            return (
+                super().__torch_dispatch__(op, types, args, kwargs)
+                if on_weight
+                else op(*args, **(kwargs or {}))
+            )
+
+    with quantizer.training_mode(), OnWeights() as forward:
+        loss = once(prepared, images())
+    with OnWeights() as backward:
+        loss.backward()
+    assert forward.names == ["_observe_fake_quant"]
+    assert backward.names[:2] == ["_observe_fake_quant", "_straight_through"]
+    assert frozen or len(backward.names) == 2
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_fused_fold_is_the_fold_in_torch(frozen):
+    """A hook on a quantizer must see the folded weight, so it keeps that from the kernel."""
+
+    def hook_all(quantizer, _):
+        for each in quantizer.quantizers().values():
+            each.register_forward_hook(lambda *_: None)
+
+    def make():
+        model = network()
+        model[0][1].weight.data[1] = 0
+        return model
+
+    config = scheduled(freeze_batch_norm=0) if frozen else None
+    fused, apart = (assert_same_either_way("graph", once, config, make, before=b) for b in (None, hook_all))
+    assert_same_bits(fused[0], apart[0])
+    # Unfolding in torch divides the gradient by the gain and multiplies it again, which rounds twice.
+    torch.testing.assert_close(fused, apart, rtol=0 if frozen else 3e-7, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "activation",
+    [
+        nn.ReLU6(),
+        nn.ReLU6(inplace=True),
+        Function(lambda _, x: F.relu6(x)),
+        nn.Hardtanh(),
+        nn.Hardtanh(-0.3, 0.7),
+    ],
+    ids=["ReLU6", "in place", "relu6", "hardtanh", "inexact bounds"],
+)
+def test_a_clamp_is_fused_into_the_quantizer(activation, dtype):
+    x, layer = (9 * torch.randn(50, 8)).to(dtype), nn.Linear(8, 8).to(dtype)
+    quantizer, prepared = prepare(nn.Sequential(layer, activation), "graph", None, x)
+    with quantizer.training_mode():
+        of_x, of_weight, of_y = map(
+            copy.deepcopy,
+            sorted(
+                quantizer.quantizers().values(),
+                key=lambda q: ("input", "weight", "output").index(q.name.split(".")[-1]),
+            ),
+        )
+        with Kernels() as kernels:
+            fused = prepared(x)
+    apart = of_y(activation(F.linear(of_x(x), of_weight(layer.weight), layer.bias)))
+    assert_same_bits(fused, apart)
+    assert_same_bits(*(torch.autograd.grad(y.sum(), layer.weight)[0] for y in (fused, apart)))
+    is_inexact = dtype == torch.bfloat16 and getattr(activation, "min_val", 0) == -0.3
+    assert any("hardtanh" in name or "relu6" in name for name in kernels.names) == is_inexact
