@@ -92,7 +92,7 @@ class Integers {
   // q - quant_min, from what round_trip gave. NaN gets 0.
   template <class F>
   QK_INLINE auto ordinal(F steps, F zero_point) const {
-    return convert<int32_t>(greater_number(steps + (zero_point - lowest_), F(Real(0))));
+    return convert<int32_t>(select(steps == steps, steps + (zero_point - lowest_), F(Real(0))));
   }
 
  private:

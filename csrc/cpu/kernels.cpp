@@ -93,11 +93,12 @@ class FormulaKernel final : public Kernel {
       } else if constexpr (Masking<Formula>) {
         store_output(s, at, formula(x, from_bits<In>(s.mask[word] >> lane), params_at(at)));
       } else if constexpr (const auto y = formula(x, params_at(at)); HasFlag<decltype(y)>) {
-        store_output(s, at, y.value);
+        // The mask goes first, since that frees the most registers.
         if (s.mask) {
           inside |= to_bits(y.inside) << lane;
           if (lane + kLanes == kStep) s.mask[word] = inside;
         }
+        store_output(s, at, y.value);
         if constexpr (Encoding<Formula>) {
           store(s.codes + at, y.code);
           has_code |= to_bits(y.has_code) << lane;

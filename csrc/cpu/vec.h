@@ -51,6 +51,15 @@ struct Vec {
 
   Vec() = default;
   QK_INLINE Vec(std::in_place_t, auto... registers) : r{registers...} {}
+  // Copies go register by register. Left to itself, GCC may move a struct through the stack in pieces of 16
+  // bytes, and a load that spans two such stores has to wait for both to reach the cache.
+  QK_INLINE Vec(const Vec& other) : Vec(each<T>([&](int i) { return other.r[i]; })) {}
+  QK_INLINE Vec& operator=(const Vec& other) {
+    [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
+      ((r[kIndex] = other.r[kIndex]), ...);
+    }(std::make_index_sequence<kRegisters>{});
+    return *this;
+  }
   // Broadcasts. Subtracting +0 changes nothing, not even -0.
   QK_INLINE Vec(T value) : Vec(each<T>([&](int) { return value - Register<T>{}; })) {}
 
