@@ -79,6 +79,27 @@ def test_blocks_with_several_sides(kernel_backend, shape, block):
     check(tie_rich(shape, torch.bfloat16), dataclasses.replace(qk.FORMATS["float8_row"], block=block))
 
 
+@pytest.mark.parametrize("name", ["int8_token", "float8_row"])
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_long_rows_of_16_bit_floats(kernel_backend, name, dtype):
+    """The CPU scans these as integers, whose order depends on the signs."""
+    x = tie_rich((10, 256), dtype).abs() + 0.5
+    x[1::2] *= -1
+    x[2:4, 77] *= -1
+    x[4:, 200] = torch.tensor([math.nan, math.nan, math.inf, math.inf, -math.inf, -math.inf])
+    x[5, 200:201].view(torch.int16).fill_(-1)  # a NaN with its sign set
+    check(x, dataclasses.replace(qk.FORMATS[name], rule="range" if name == "int8_token" else "absmax"))
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "nvfp4_ct"])
+@pytest.mark.parametrize("peak", [0, 70_000, -1])
+def test_a_tensor_scale_comes_from_every_threads_share(threads, name, peak):
+    x = tie_rich((131, 1568))
+    x.view(-1)[peak] = -1000
+    threads(3)
+    assert_same_bits(qk.block_fake_quant(x, name), qk.block_fake_quant(x, name, qk.tensor_scale(x, name)))
+
+
 def test_views(kernel_backend):
     x = tie_rich((9, 129))
     check(x[:, 1:], qk.FORMATS["int4_group"])

@@ -101,6 +101,7 @@ LAYOUTS = {
     "tensor": ((3, 1001), {}),
     "tensor in slices": ((140_003,), {}),
     "rows": ((37, 75), {"axis": 0}),
+    "many short rows": ((70, 32), {"axis": 0}),
     "rows in bands": ((131, 1031), {"axis": 0}),
     "one row": ((1, 75), {"axis": 0}),
     "depthwise": ((70, 1, 3, 3), {"axis": 0}),

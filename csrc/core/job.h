@@ -54,6 +54,7 @@ struct Streams {
   HalfBlock half_block = HalfBlock::kNo;
   bool keep_other_half = false;  // otherwise it is zeroed
   bool past_cache = false;  // a hint that `out` is too large to stay in a cache, and is aligned to a line
+  int32_t scanned = 0;      // a hint that so many elements of x are in a cache, and the next are wanted soon
 };
 
 // A parameter's values: in the memory of x's device, or else a single one carried here. Absent means 0.
@@ -93,7 +94,7 @@ struct BlockResults {
 
 struct BlockWork : BlockResults {
   bool has_ranges = false;          // in params[0] and params[1]; otherwise those have only their strides
-  bool lacks_tensor_scale = false;  // it is to be found, and put in params[2], before the job runs
+  bool lacks_tensor_scale = false;  // the format has one, and the caller gave none
 };
 
 struct Job {

@@ -9,7 +9,9 @@
 
 #include "core/block_job.h"
 #include "core/formula.h"
+#include "cpu/blocks.h"
 #include "cpu/streams.h"
+#include "cpu/tile.h"
 
 namespace qk::cpu::QK_ISA {
 namespace {
@@ -29,6 +31,36 @@ struct Batch {
   Block<Column> blocks;
 };
 
+// A long run of 16-bit floats, as three Vecs that hold its least and greatest elements, and a NaN if it has
+// one. As integers, which take no unpacking and half the registers, the floats of either sign are in order of
+// magnitude. So each end is the greatest signed integer, or else the greatest or least unsigned one.
+struct Candidates {
+  static constexpr int kCount = 3 * kLanes;
+  uint16_t bits[kCount];
+
+  QK_INLINE Candidates(const uint16_t* run, int length) {
+    using U = Register<uint16_t>;
+    using S = Register<int16_t>;
+    constexpr int kWidth = sizeof(U) / 2;
+    const auto at = [&](int i) {
+      U value;
+      __builtin_memcpy(&value, run + i, sizeof value);
+      return value;
+    };
+    U least = at(0), most = least, most_signed = least;
+    for (int step = 0; step < length; step += kLanes) {
+      for (int i = 0; i < kLanes; i += kWidth) {
+        const U value = at(step + i);
+        least = kLesser(value, least);
+        most = kGreater(value, most);
+        most_signed = U(kGreater(S(value), S(most_signed)));
+      }
+    }
+    const U found[] = {least, most, most_signed};
+    for (int i = 0; i < kCount; i += kWidth) __builtin_memcpy(bits + i, found + i / kLanes, sizeof(U));
+  }
+};
+
 // kParts is how many blocks lie in one Vec, if that is more than one.
 template <DType kDType, int kParts>
 QK_INLINE void fold_blocks(const void* x, const Batch& batch, int first, auto start, auto include,
@@ -36,15 +68,21 @@ QK_INLINE void fold_blocks(const void* x, const Batch& batch, int first, auto st
   const int count = qk::at_most(batch.count - first, kLanes), length = kParts > 1 ? kLanes : batch.run;
   int64_t at = batch.begin + int64_t{first} * batch.run;
   for (int block = 0; block < count; block += kParts, at += length) {
-    auto so_far = start(load_input<float>(x, kDType, at));
-    for (int i = kLanes; i < length; i += kLanes) include(so_far, load_input<float>(x, kDType, at + i));
-    finish(so_far, block);
+    if (kParts > 1) prefetch_step(x, kDType, at + kLookahead);
+    const auto fold_run = [&](const void* data, int64_t begin, int count) {
+      auto so_far = start(load_input<float>(data, kDType, begin));
+      for (int i = kLanes; i < count; i += kLanes)
+        include(so_far, load_input<float>(data, kDType, begin + i));
+      finish(so_far, block);
+    };
+    if (kDType != DType::kFloat32 && length >= 2 * Candidates::kCount) {
+      fold_run(Candidates(static_cast<const uint16_t*>(x) + at, length).bits, 0, Candidates::kCount);
+    } else {
+      fold_run(x, at, length);
+    }
   }
   for (int block = count; block < kLanes; block += kParts) finish(start(Vec<float>(1.0f)), block);
 }
-
-constexpr auto kLesser = [](auto a, auto b) { return a < b ? a : b; };
-constexpr auto kGreater = [](auto a, auto b) { return a > b ? a : b; };
 
 // As integers, magnitudes keep their order, and NaN lies above them all.
 template <DType kDType, int kParts>
@@ -94,7 +132,7 @@ QK_FLATTEN void break_ties(const Streams& s, Batch& batch) {
 
 // NVFP4's blocks are so short that this would take a fifth of its time, if it tested every option.
 template <bool kLikeNvfp4>
-QK_FLATTEN void choose_scales(const Job& job, float g, Batch& batch) {
+QK_FLATTEN void choose_scales(const Job& job, Range<const float*> ranges, float g, Batch& batch) {
   Options options = job.options;
   if (kLikeNvfp4) {
     options.is_float = true;
@@ -104,8 +142,8 @@ QK_FLATTEN void choose_scales(const Job& job, float g, Batch& batch) {
   }
   const Blocks format(options);
   for (int first = 0; first < batch.count; first += kLanes) {
-    const Block<Vec<float>> chosen = format.choose<Vec<float>>(
-        {load(batch.ranges.min.entry + first), load(batch.ranges.max.entry + first)}, g);
+    if (kLikeNvfp4) ranges.min = ranges.max;
+    const auto chosen = format.choose<Vec<float>>({load(ranges.min + first), load(ranges.max + first)}, g);
     const auto keep = [&](Column& column, Vec<float> lanes) { store(column.entry + first, lanes); };
     Blocks::each_field(keep, batch.blocks, chosen);
     keep(batch.blocks.stored_scale, chosen.stored_scale);
@@ -195,26 +233,53 @@ Loops loops_for(const Job& job) {
   return loops_for<DType::kFloat16, kParts>(job);
 }
 
-}  // namespace
-
-QK_FLATTEN void round_runs(const Job& job, int64_t begin, int64_t end) {
+// Calls visit(loops, batch, first) for each batch, where `first` is the index of its first block.
+QK_INLINE void for_each_batch(const Job& job, int64_t begin, int64_t end, auto visit) {
   Batch batch;
   batch.run = static_cast<int>(job.size / job.observation.groups);
   const Loops loops = batch.run == kShortestRun ? loops_for<kHalves>(job) : loops_for<1>(job);
-  const bool like_nvfp4 = job.options.is_float && job.options.format.tensor_scale != TensorScale::kNone;
-  const float g = job.params[2].value<float>();
   // Choosing costs as much for one block as for kLanes, so longer blocks go in longer batches.
   const int64_t most =
       qk::clamp(8 * kBatchElements / batch.run, 1, qk::at_least(kBatchElements / batch.run, 32));
   for (int64_t first = begin; first < end; first += most) {
     batch.begin = first * batch.run;
     batch.count = static_cast<int>(qk::at_most(end - first, most));
-    loops.scan(job.streams.x, batch);
-    if (job.options.format.rule == Rule::kSignedMax) break_ties(job.streams, batch);
-    (like_nvfp4 ? choose_scales<true> : choose_scales<false>)(job, g, batch);
-    if (job.op == Op::kBlockQuant) store_scales(job, first, batch);
-    loops.round(job, batch);
+    visit(loops, batch, first);
   }
 }
+
+QK_FLATTEN float measure_runs(const Job& job, int64_t begin, int64_t end, float* amax) {
+  int32_t most = 0;
+  for_each_batch(job, begin, end, [&](const Loops& loops, Batch& batch, int64_t first) {
+    loops.scan(job.streams.x, batch);
+    for (int i = 0, count = batch.count; i < count; ++i) {
+      most = qk::at_least(most, qk::reinterpret<int32_t>(amax[first + i] = batch.ranges.max.entry[i]));
+    }
+  });
+  return qk::reinterpret<float>(most);
+}
+
+QK_FLATTEN void round_runs(const Job& job, int64_t begin, int64_t end, const float* amax) {
+  const bool like_nvfp4 = job.options.is_float && job.options.format.tensor_scale != TensorScale::kNone;
+  const float g = job.params[2].value<float>();
+  for_each_batch(job, begin, end, [&](const Loops& loops, Batch& batch, int64_t first) {
+    Range<const float*> ranges{batch.ranges.min.entry, batch.ranges.max.entry};
+    if (amax) {
+      ranges.min = ranges.max = amax + first;
+      for (int i = 0; i < batch.count; i += kStep)
+        prefetch_step(amax, DType::kFloat32, first + batch.count + i);
+    } else {
+      loops.scan(job.streams.x, batch);
+    }
+    if (job.options.format.rule == Rule::kSignedMax) break_ties(job.streams, batch);
+    (like_nvfp4 ? choose_scales<true> : choose_scales<false>)(job, ranges, g, batch);
+    if (job.op == Op::kBlockQuant) store_scales(job, first, batch);
+    loops.round(job, batch);
+  });
+}
+
+}  // namespace
+
+extern const RunKernels kRunKernels = {measure_runs, round_runs};
 
 }  // namespace qk::cpu::QK_ISA

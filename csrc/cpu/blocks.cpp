@@ -1,10 +1,13 @@
 #include "cpu/blocks.h"
 
+#include <memory>
+#include <mutex>
 #include <utility>
 
 #include "core/block_job.h"
 #include "cpu/isa.h"
 #include "cpu/scan.h"
+#include "cpu/tile.h"
 
 namespace qk::cpu {
 namespace {
@@ -24,17 +27,38 @@ void round_in_ranges(const Job& job, const Threads& threads) {
   if (job.op != Op::kTensorScale) run_formula(job, threads);
 }
 
+void round_in_runs(Job job, int64_t run, const Threads& threads) {
+  const RunKernels& kernels = *active_isa().runs;
+  const int64_t unit = std::max<int64_t>(run, kMaskBits), each = unit / run;
+  const auto in_parallel = [&](auto body) {
+    threads.for_each(0, job.size / unit, ceil_div(kThreadElements, unit),
+                     [&](int64_t begin, int64_t end) { body(begin * each, end * each); });
+  };
+
+  // The pass that finds a tensor scale keeps each block's magnitude, so that no block is scanned twice.
+  std::unique_ptr<float[]> amax;
+  if (job.blocks.lacks_tensor_scale) {
+    amax.reset(new float[job.observation.groups + kStep]);
+    std::fill_n(&amax[job.observation.groups], kStep, 1.0f);
+    auto whole = Range<float>::empty();
+    std::mutex merging;
+    in_parallel([&](int64_t begin, int64_t end) {
+      const float most = kernels.measure(job, begin, end, amax.get());
+      const std::lock_guard lock(merging);
+      whole.include_any(most);
+    });
+    const IeeeScope ieee;
+    job.params[2] = {.constant = Blocks(job.options).tensor_scale(whole)};
+  }
+  in_parallel([&](int64_t begin, int64_t end) { kernels.round(job, begin, end, amax.get()); });
+}
+
 }  // namespace
 
 void run_blocks(const Job& job, const Threads& threads) {
   if (job.options.bypass) return run_formula(job, threads);  // which then uses no range
   if (job.blocks.has_ranges) return round_in_ranges(job, threads);
-  if (const int64_t run = fused_run(job)) {
-    const int64_t unit = std::max<int64_t>(run, kMaskBits), each = unit / run;
-    return threads.for_each(
-        0, job.size / unit, ceil_div(kThreadElements, unit),
-        [&](int64_t begin, int64_t end) { active_isa().round_runs(job, begin * each, end * each); });
-  }
+  if (const int64_t run = fused_run(job)) return round_in_runs(job, run, threads);
   scan(job, threads, [](const Job& band, Ranges& ranges, const Threads& own) {
     round_in_ranges(with_ranges(band, ranges.ends()), own);
   });

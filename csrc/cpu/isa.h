@@ -5,19 +5,16 @@
 #include <span>
 #include <string_view>
 
-namespace qk {
-struct Job;
-}
-
 namespace qk::cpu {
 
 struct RangeKernels;
+struct RunKernels;
 struct Work;
 
 struct Isa {
   std::string_view name;
   void (*run_items)(const Work&, int64_t begin, int64_t end);
-  void (*round_runs)(const Job&, int64_t begin, int64_t end);  // blocks of a job that has a fused_run()
+  const RunKernels* runs;
   const RangeKernels* ranges;
   std::string_view missing;  // why it cannot run here; empty if it can
 };

@@ -47,19 +47,34 @@ QK_INLINE void for_each_vector(int64_t length, auto visit) {
   visit(length - kLanes);
 }
 
+QK_INLINE Range<Lanes> lanes_of_run(auto x, int64_t begin, int64_t length) {
+  auto lanes = Range<Lanes>::empty();
+  for_each_vector(length, [&](int64_t at) {
+    x.prefetch(begin + at + kLookahead);
+    x.include(lanes, x.lanes(begin + at));
+  });
+  return lanes;
+}
+
 QK_INLINE Range<float> range_of_run(auto x, int64_t begin, int64_t length) {
   if (length < kLanes) {
     auto range = Range<float>::empty();
     for (int64_t i = 0; i < length; ++i) x.include(range, x.element(begin + i));
     return range;
   }
-  auto lanes = Range<Lanes>::empty();
-  for_each_vector(length, [&](int64_t at) {
-    x.prefetch(begin + at + kLookahead);
-    x.include(lanes, x.lanes(begin + at));
-  });
-  return {fold(lanes.min, [](auto a, auto b) { return a < b ? a : b; }),
-          fold(lanes.max, [](auto a, auto b) { return a > b ? a : b; })};
+  const Range<Lanes> lanes = lanes_of_run(x, begin, length);
+  return {fold(lanes.min, kLesser), fold(lanes.max, kGreater)};
+}
+
+// Of kLanes runs, with a lane for each. Folding them together costs a third of folding each alone.
+QK_INLINE Range<Lanes> ranges_of_runs(auto x, int64_t begin, int64_t length) {
+  Register<float> least[kLanes], most[kLanes];
+  for (int i = 0; i < kLanes; ++i) {
+    const Range<Lanes> lanes = lanes_of_run(x, begin + i * length, length);
+    fold_parts<1>(lanes.min, least + i, kLesser);
+    fold_parts<1>(lanes.max, most + i, kGreater);
+  }
+  return {fold_each<float>(least, kLesser), fold_each<float>(most, kGreater)};
 }
 
 QK_INLINE void merge_into(Range<float*> ranges, int64_t index, Range<float> range) {
@@ -71,8 +86,14 @@ QK_INLINE void merge_into(Range<float*> ranges, int64_t index, Range<float> rang
 QK_FLATTEN void include_cells(Scanned input, int64_t cells, int64_t run, Range<float*> ranges,
                               int64_t stride) {
   visit_input(input, [&](auto x) {
-    for (int64_t cell = 0; cell < cells; ++cell)
-      merge_into(ranges, cell * stride, range_of_run(x, cell * run, run));
+    int64_t cell = 0;
+    for (; stride == 1 && run >= kLanes && cell + kLanes <= cells; cell += kLanes) {
+      Range<Lanes> lanes = ranges_of_runs(x, cell * run, run);
+      lanes.merge({load(ranges.min + cell), load(ranges.max + cell)});
+      store(ranges.min + cell, lanes.min);
+      store(ranges.max + cell, lanes.max);
+    }
+    for (; cell < cells; ++cell) merge_into(ranges, cell * stride, range_of_run(x, cell * run, run));
   });
 }
 

@@ -59,7 +59,9 @@ void scan(const Job& job, const Threads& threads,
   if (slices.are_bands()) {
     return threads.for_each(0, slices.count(), slices.grain(), [&](int64_t begin, int64_t end) {
       for (int64_t index = begin; index < end; ++index) {
-        const Job band = slices.job(index, index + 1);
+        Job band = slices.job(index, index + 1);
+        // A scan would only wait for memory, so the next band is fetched while this one is rounded.
+        if (band.size <= 2 * kBandElements) band.streams.scanned = static_cast<int32_t>(band.size);
         Ranges ranges(band.observation.groups);
         ranges.include(band, 0);
         then(band, ranges, kOneThread);

@@ -22,6 +22,10 @@ QK_INLINE Vec<T> load_input(const void* data, DType dtype, int64_t at) {
   return as(T{});
 }
 
+// For the folds of vec.h.
+inline constexpr auto kLesser = [](auto a, auto b) { return a < b ? a : b; };
+inline constexpr auto kGreater = [](auto a, auto b) { return a > b ? a : b; };
+
 // The lines of one step. They may lie past the end, which a prefetch may and a pointer may not.
 QK_INLINE void prefetch_step(const void* data, DType dtype, int64_t at) {
   if (kLanes == 1) return;  // the scalar loops never wait for memory
@@ -32,7 +36,7 @@ QK_INLINE void prefetch_step(const void* data, DType dtype, int64_t at) {
 }
 
 QK_INLINE void prefetch_step(const Streams& s, int64_t at) {
-  prefetch_step(s.x, s.in_dtype, at);
+  prefetch_step(s.x, s.in_dtype, at + s.scanned);
   if (!s.past_cache) prefetch_step(s.out, s.out_dtype, at);
 }
 

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "core/block_job.h"
 #include "plan/result.h"
 #include "torch/backend.h"
 #include "torch/boxing.h"
@@ -199,9 +200,10 @@ Tensor kernel(const plan::TensorScaleArguments& a) {
   return result;
 }
 
-// run(), once the job has its tensor scale.
+// run(), once the job has its tensor scale. The CPU's fused kernels find it themselves.
 Tensor run_blocks(Job& job, const plan::BlockArguments& a) {
-  const Tensor g = job.blocks.lacks_tensor_scale ? kernel(plan::TensorScaleArguments(a)) : Tensor();
+  const bool wanted = job.blocks.lacks_tensor_scale && !(a.x.on_host() && fused_run(job));
+  const Tensor g = wanted ? kernel(plan::TensorScaleArguments(a)) : Tensor();
   if (g) job.params[2] = {g.view().data, DType::kFloat32};
   return run(job, tensor_of(a.x));
 }
