@@ -1,4 +1,4 @@
-"""A small call on the CPU skips the dispatcher. Nobody must be able to tell, but by its speed."""
+"""A call on the CPU skips the dispatcher. Nobody must be able to tell, but by its speed."""
 
 import inspect
 import pickle
@@ -33,6 +33,7 @@ TAKEN = [
     ),
     call("quant", X.T, 0.1, zero_point=3),
     call("quant", X.double(), scale=0.1),
+    call("quant", X.repeat(5000, 1), 0.1),
     call("quant", torch.tensor(2.5), 1.0, None),
     call("quant", X[1:], SCALE[1:, None].bfloat16()),
     call("dequant", CODES, scales((6, 5)), block_size=[1, 8], dtype=torch.bfloat16, out=None),
@@ -89,6 +90,7 @@ PASSED_ON = {
     "a missing argument": call("quant", X),
     "out where there is none": call("fake_quant", X, 0.1, out=X.clone()),
     "out in another order": call("quant", X, 0.1, out=CODES.T.contiguous().T),
+    "a large out": call("dequant", CODES.repeat(5000, 1), 0.1, out=X.repeat(5000, 1)),
     "out over an input": call("dequant", SUMS, 0.1, out=SUMS.view(torch.float32)),
     "a check for overflow": call("requant", SUMS, 0.1, 0, 1.0, 0, clamp=False, overflow="raise"),
     "a bad scale": call("quant", X, -1.0),
@@ -109,6 +111,15 @@ def test_out_is_filled_and_marked_as_changed(mode):
         assert qk.dequant(CODES, 0.1, out=out) is out
     assert_same_bits(out, qk.dequant(CODES, 0.1))
     assert out._version == 1
+
+
+def test_a_gradient_is_masked_in_place_only_if_asked():
+    mask, grad = torch.ops.qk._fake_quant_with_mask(X, torch.tensor(0.01))[1], torch.rand(X.shape)
+    expected, before = torch.ops.qk._straight_through(grad, mask, X.stride()), grad.clone()
+    assert_same_bits(shortcut("_straight_through", None)(grad, mask, X.stride()), expected)
+    assert torch.equal(grad, before)
+    assert shortcut("_straight_through", None, overwrites=True)(grad, mask, X.stride()) is grad
+    assert_same_bits(grad, expected)
 
 
 @pytest.mark.parametrize("make", [qk.FakeQuantize, lambda: partial(qk.fake_quant, scale=0.1)])

@@ -1,4 +1,4 @@
-// Small calls on the CPU, without torch's dispatcher, which takes several times as long as their kernels.
+// Calls on the CPU, without torch's dispatcher, which takes several times as long as a small kernel.
 //
 // A shortcut takes only the calls for which torch/ops.cpp would do no more than plan, allocate and launch. It
 // passes any other on, untouched. That includes a bad call, so each error still has one source.
@@ -17,12 +17,13 @@ namespace py = pybind11;
 namespace qk::python {
 namespace {
 
-constexpr int64_t kMostElements = 1 << 20;  // beyond this, the dispatcher's share is nothing
+constexpr int64_t kMostOut = 1 << 20;  // elements. A larger `out` may be written around the cache.
 
 bool allowed = true;
 
 struct Hooks {
   py::object fallback, find_watchers, mark_changed;
+  bool overwrites;  // for _straight_through: nothing else holds the gradient, so it is masked in place
   py::object
       watchers;  // found at first use: pairs of a function, and what it gives while nothing is watching
 
@@ -82,11 +83,12 @@ Extras complete(Job& job, const Arguments& a) {
 template <class Arguments>
 bool is_simple(const Call<Arguments>& call) {
   const View& x = input_of(call.arguments);
-  if (x.owner == nullptr || x.rank() > kMaxRank || x.size() == 0 || x.size() > kMostElements) return false;
+  if (x.owner == nullptr || x.rank() > kMaxRank || x.size() == 0) return false;
   if constexpr (std::is_same_v<Arguments, plan::StraightThroughArguments>) {
     if (!std::ranges::equal(x.strides, call.arguments.strides)) return false;
   }
-  return x.dense() && (!call.out || std::ranges::equal(x.strides, call.out->strides));
+  return x.dense() &&
+         (!call.out || (x.size() <= kMostOut && std::ranges::equal(x.strides, call.out->strides)));
 }
 
 // Null if the call is not one to take.
@@ -98,19 +100,20 @@ py::object run(const Call<Arguments>& call, const Hooks& hooks) {
   if (job.options.overflow == Overflow::kRaise || is_float8(job.result_dtype())) return {};
   job.streams.x = x.data;
 
-  Allocated result{};
-  if (call.out) {
-    if constexpr (Arguments::kSignature.has_out)
-      plan::expect_out(Arguments::kSignature.name, job, *call.out, tensor_arguments(a));
-    result = {py::reinterpret_borrow<py::object>(object_of(*call.out)), const_cast<void*>(call.out->data)};
-  } else {
-    result = empty_like(x, job.op == Op::kStraightThrough ? x.dtype : job.streams.out_dtype);
+  if constexpr (Arguments::kSignature.has_out) {
+    if (call.out) plan::expect_out(Arguments::kSignature.name, job, *call.out, tensor_arguments(a));
   }
+  const View* given = call.out                                             ? &*call.out
+                      : hooks.overwrites && job.op == Op::kStraightThrough ? &x
+                                                                           : nullptr;
+  Allocated result =
+      given ? Allocated{py::reinterpret_borrow<py::object>(object_of(*given)), const_cast<void*>(given->data)}
+            : empty_like(x, job.op == Op::kStraightThrough ? x.dtype : job.streams.out_dtype);
   job.streams.out = result.data;
   Extras extras = complete(job, a);
   {
     const py::gil_scoped_release released;
-    launch(job, x.device, 0);
+    launch(job, x.device, given ? 0 : job.size * size_of(job.streams.out_dtype));
   }
   if (call.out) hooks.mark_changed(result.tensor);
   if (extras.count == 0) return std::move(result.tensor);
@@ -162,10 +165,10 @@ using Shortcuts =
 void bind_shortcuts(py::module_& module) {
   look_up_torch();
   module.def("allow_shortcuts", [](bool now) { allowed = now; });
-  module.def("shortcut",
-             [](std::string_view op, py::object fallback, py::object find_watchers, py::object mark_changed) {
-               return make_shortcut(Shortcuts{}, op, {fallback, find_watchers, mark_changed});
-             });
+  module.def("shortcut", [](std::string_view op, py::object fallback, py::object find_watchers,
+                            py::object mark_changed, bool overwrites) {
+    return make_shortcut(Shortcuts{}, op, {fallback, find_watchers, mark_changed, overwrites});
+  });
 }
 
 }  // namespace qk::python

@@ -53,5 +53,10 @@ class Job:
 
 def allow_shortcuts(allowed: bool, /) -> None: ...
 def shortcut(
-    op: str, fallback: Callable[..., Any], watchers: Callable[[], Any], mark_changed: Callable[..., Any], /
+    op: str,
+    fallback: Callable[..., Any],
+    watchers: Callable[[], Any],
+    mark_changed: Callable[..., Any],
+    overwrites: bool,
+    /,
 ) -> Callable[..., Any]: ...

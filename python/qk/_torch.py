@@ -40,6 +40,8 @@ ALIASES = {
     "HigherOrderOperator": "torch._ops:HigherOrderOperator",
     "increment_version": "torch._C:_increment_version",
     "OpOverload": "torch._ops:OpOverload",
+    "pop_saved_tensor_hooks": "torch._C._autograd:_pop_saved_tensors_default_hooks",
+    "push_saved_tensor_hooks": "torch._C._autograd:_push_saved_tensors_default_hooks",
     "pytree": "torch.utils._pytree",
     "SympyPrinter": "torch.utils._sympy.printers:PythonPrinter",
     "without_function_modes": "torch._C:DisableTorchFunction",
@@ -122,13 +124,9 @@ def function_behind(node: Any) -> type[Function] | None:
     return node._forward_cls if isinstance(node, BackwardCFunction) else None  # type: ignore[attr-defined]
 
 
-def base_of(view: Tensor) -> Tensor | None:
-    return view._base
-
-
-def version_of(tensor: Tensor) -> int:
-    """How often it, or a view of the same tensor, has been written to."""
-    return tensor._version
+# The saved-tensor hook calls these two for every tensor, so they have no frame of their own.
+base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
+version_of: Callable[[Tensor], int] = operator.attrgetter("_version")  # counts writes to it and its views
 
 
 def saved_tensor_hooks() -> tuple[Any, Any] | None:
@@ -154,13 +152,9 @@ def onnx_opset() -> int:
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling it would run more than its forward."""
-    hooks = (
-        module._forward_pre_hooks,
-        module._forward_hooks,
-        module._backward_pre_hooks,
-        module._backward_hooks,
-    )
-    return any(len(each) for each in hooks) or bool(nn.modules.module._has_any_global_hook())
+    forward = module._forward_pre_hooks or module._forward_hooks
+    backward = module._backward_pre_hooks or module._backward_hooks
+    return bool(forward or backward or nn.modules.module._has_any_global_hook())
 
 
 def forward_hooks(module: nn.Module) -> dict[str, dict[int, Any]]:

@@ -1,4 +1,4 @@
-"""Small calls on the CPU skip torch's dispatcher, which would take several times as long as their kernels.
+"""Calls on the CPU skip torch's dispatcher, which takes several times as long as a small kernel.
 
 A shortcut is a native function with an op's arguments. It runs the op's planner and kernel itself if the
 tensors are plain, dense and need no gradient, and nothing is watching the ops. Any other call goes to its
@@ -19,9 +19,10 @@ from qk._ops.native import _C
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def shortcut(op: str, fallback: _Function) -> _Function:
-    """For code that torch.compile does not read."""
-    return cast(_Function, _C.shortcut(op, fallback, _torch.watchers, torch.autograd.graph.increment_version))
+def shortcut(op: str, fallback: _Function, overwrites: bool = False) -> _Function:
+    """For code that torch.compile does not read. One that `overwrites` may mask a gradient in place."""
+    mark_changed = torch.autograd.graph.increment_version
+    return cast(_Function, _C.shortcut(op, fallback, _torch.watchers, mark_changed, overwrites))
 
 
 def traceable_shortcut(op: str, fallback: _Function) -> _Function:

@@ -6,7 +6,7 @@ that the kernel writes beside the result.
 
 from __future__ import annotations
 
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ from qk._formats import AffineFormat
 from qk._ops.cuda_graphs import is_being_captured
 from qk._training.flags import read_flag
 from qk._training.saving import Saver
-from qk._training.step import State, Step, cached_options, direct, fake_quant, observe, observe_and_fake_quant
+from qk._training.step import State, Step, cached_options, direct, observe, observe_and_fake_quant
 
 _MOST_CODES = 256
 
@@ -36,7 +36,12 @@ def saving_step(saver: Saver, x: Tensor, step: Step, state: State, enabled: Tens
     """`observe_and_fake_quant`. If the state is `dynamic`, it is new, and will not be kept."""
     if saver.costs_nothing(x):
         y = observe_and_fake_quant(x, step, state, enabled)
-        return saver.note(y, partial(_round_again, step), (x,), (*_in_use(state, dynamic), enabled.clone()))
+        return saver.note(
+            y,
+            partial(_round_again, _rounding_options(step)),
+            (x,),
+            (*_in_use(state, dynamic), enabled.clone()),
+        )
     if not _has_codes(x, step.format, enabled):
         return observe_and_fake_quant(x, step, state, enabled)
 
@@ -73,8 +78,14 @@ def _in_use(state: State, dynamic: bool) -> tuple[Tensor, Tensor]:
     return (state.scale, state.zero_point) if dynamic else (state.scale.clone(), state.zero_point.clone())
 
 
-def _round_again(step: Step, x: Tensor, scale: Tensor, zero_point: Tensor, enabled: Tensor) -> Tensor:
-    return fake_quant(x, step, scale, zero_point, enabled)
+@lru_cache(maxsize=1024)
+def _rounding_options(step: Step) -> dict[str, Any]:
+    return step.format.options | step.activation
+
+
+def _round_again(options: dict[str, Any], x: Tensor, scale: Tensor, zero_point: Tensor, on: Tensor) -> Tensor:
+    y: Tensor = direct().round(x, scale, zero_point, enabled=on, **options)
+    return y
 
 
 def _decode(format: AffineFormat, shape: Any, strides: Any, dtype: torch.dtype, *encoded: Tensor) -> Tensor:

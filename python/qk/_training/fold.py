@@ -3,13 +3,15 @@
 With `unfold`, the result is divided by the gain again, for a batch norm that still runs after the layer. That
 costs no pass over the activations, and saves none of them. The gain then only chooses the grid, and gets no
 gradient. A channel without gain keeps its float weight, since with a zero one gamma would get no gradient.
+
+A gain broadcasts against the weight, or has one dimension and goes along the weight's first.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -17,9 +19,16 @@ from torch import Tensor, nn
 from torch.autograd import Function
 
 from qk import _torch
-from qk._ops.autograd import Masked
 from qk._training.saving import current_saver, derive, is_ordinary
-from qk._training.step import State, Step, cached_options, direct, observe_and_fake_quant
+from qk._training.step import (
+    State,
+    Step,
+    cached_options,
+    direct,
+    expect_own_gradient,
+    masked,
+    observe_and_fake_quant,
+)
 
 
 @dataclass
@@ -39,10 +48,12 @@ class FunctionalNorm:
         return nn.functional.batch_norm(x, *tensors, self.training, self.momentum, self.eps)
 
 
-def gain_of(norm: FunctionalNorm) -> Tensor:
+def gain_of(norm: FunctionalNorm, detached: bool = False) -> Tensor:
     """In eval mode, a batch norm multiplies each channel by this."""
-    deviation = torch.sqrt(norm.running_var + norm.eps)
-    return deviation.reciprocal() if norm.weight is None else norm.weight / deviation
+    deviation = (norm.running_var + norm.eps).sqrt_()
+    if (gamma := norm.weight) is None:
+        return deviation.reciprocal()
+    return (gamma.detach() if detached else gamma) / deviation
 
 
 def shift_of(norm: FunctionalNorm, gain: Tensor, bias: Tensor | None) -> Tensor:
@@ -51,38 +62,44 @@ def shift_of(norm: FunctionalNorm, gain: Tensor, bias: Tensor | None) -> Tensor:
     return shift if norm.bias is None else shift + norm.bias
 
 
+def _broadcast(gain: Tensor, weight: Tensor) -> Tensor:
+    return gain.view(-1, *[1] * (weight.dim() - 1)) if gain.dim() == 1 else gain
+
+
 def fits_kernel(weight: Tensor, gain: Tensor, step: Step) -> bool:
     """The kernel finds a channel's range first, and folds that. So each scale must have one gain."""
-    axis = step.format.axis
-    one_each = axis is not None and gain.numel() == gain.shape[axis] == weight.shape[axis]
+    axis, sizes = step.format.axis, gain.shape
+    one_each = axis is not None and axis < len(sizes) and sizes.numel() == sizes[axis] == weight.shape[axis]
     return one_each and weight.dtype == gain.dtype == torch.float32 and weight.numel() > 0
 
 
 def in_kernel(
     weight: Tensor, gain: Tensor, unfold: bool, step: Step, state: State, enabled: Tensor
 ) -> Tensor:
-    """For an eager call."""
+    """For an eager call, whose result goes to the layer alone."""
     gains = by_channel(gain)
     if unfold or not (torch.is_grad_enabled() and (weight.requires_grad or gain.requires_grad)):
         y = observe_and_fake_quant(weight, step, state, enabled, (gains, unfold))
+        expect_own_gradient(y)
     else:
-        y = _Folded.apply(weight, gain, (*state, enabled, True, *cached_options(step), gains, False))
+        y = _apply_folded()(weight, gain, (*state, enabled, True, *cached_options(step), gains, False))
         _torch.increment_version(state[:4])
     if (saver := current_saver()) is None or not is_ordinary(weight):
         return y
     in_use = gains, state.scale.clone(), state.zero_point.clone(), enabled.clone()
-    return saver.note(y, partial(_fold_again, step, unfold), (weight,), in_use)
+    return saver.note(y, partial(_fold_again, step, unfold, state), (weight,), in_use)
 
 
 def by_channel(gain: Tensor) -> Tensor:
-    return gain.detach().flatten().contiguous()
+    gain = gain.detach() if gain.requires_grad else gain
+    return gain if gain.dim() == 1 else gain.flatten().contiguous()
 
 
-def _fold_again(
-    step: Step, unfold: bool, weight: Tensor, gain: Tensor, scale: Tensor, zero_point: Tensor, enabled: Tensor
-) -> Tensor:
-    state = State.fixed(scale, zero_point)
-    y: Tensor = direct().step(weight, *state, enabled, False, *cached_options(step), gain, unfold)[0]
+def _fold_again(step: Step, unfold: bool, state: State, weight: Tensor, *in_use: Tensor) -> Tensor:
+    """With the observer off, the state's range is neither read nor written."""
+    gain, scale, zero_point, enabled = in_use
+    fixed = state.min_val, state.max_val, scale, zero_point, None, torch.zeros_like(enabled)
+    y: Tensor = direct().step(weight, *fixed, enabled, False, *cached_options(step), gain, unfold)[0]
     return y
 
 
@@ -99,20 +116,25 @@ class _Folded(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         mask, weight, gain = ctx.saved_tensors
-        grad = Masked.apply(grad, mask, ctx.strides)
-        of_gain = (grad * weight).sum_to_size(gain.shape) if ctx.needs_input_grad[1] else None
-        return grad * gain if torch.is_grad_enabled() else grad.mul_(gain), of_gain, None
+        grad, factor = masked(grad, mask, ctx.strides, is_owned=True), _broadcast(gain, weight)
+        of_gain = (grad * weight).sum_to_size(factor.shape).view_as(gain) if ctx.needs_input_grad[1] else None
+        return grad * factor if torch.is_grad_enabled() else grad.mul_(factor), of_gain, None
+
+
+@cache
+def _apply_folded() -> Callable[..., Any]:
+    return _torch.direct_apply(_Folded)
 
 
 def in_torch(quantize: Callable[[Tensor], Tensor], weight: Tensor, gain: Tensor, unfold: bool) -> Tensor:
     """For any quantizer, and any layout of the gain."""
-    gain = gain.to(weight.dtype) if unfold else gain
+    gain = _broadcast(gain.to(weight.dtype) if unfold else gain, weight)
     rounded = quantize(derive(folded(weight, gain), folded, weight, gain))
     return derive(_unfolded(rounded, weight, gain), _unfolded, rounded, weight, gain) if unfold else rounded
 
 
 def folded(weight: Tensor, gain: Tensor) -> Tensor:
-    return (weight * gain).to(weight.dtype)
+    return (weight * _broadcast(gain, weight)).to(weight.dtype)
 
 
 def _unfolded(rounded: Tensor, weight: Tensor, gain: Tensor) -> Tensor:

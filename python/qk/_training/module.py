@@ -109,7 +109,7 @@ class FakeQuantModule(ExactBuffers):
         expect_floats(self, x)
         step = self._step_for(x)
         if clamp is not None:
-            step = step._replace(clamp_min=clamp[0], clamp_max=clamp[1])
+            step = step.clamped(*clamp)
             # The kernel clamps in float32, where torch would round the bounds to x's dtype.
             if relu or (x.dtype.itemsize == 2 and not all(map(_is_exact_in_16_bits, clamp))):
                 x, step = step.activate(x), step.without_activation()
@@ -131,9 +131,10 @@ class FakeQuantModule(ExactBuffers):
         saver = saver if saver and is_ordinary(x) and x.numel() else None
         if self._stages.fused and plain:
             keep_ranges_local()
+            enabled: Any = self._buffers["fake_quant_enabled"]
             if saver:
-                return saving_step(saver, x, step, state, self.fake_quant_enabled, self._stages.rule.dynamic)
-            return observe_and_fake_quant(x, step, state, self._buffers["fake_quant_enabled"])
+                return saving_step(saver, x, step, state, enabled, self._stages.rule.dynamic)
+            return observe_and_fake_quant(x, step, state, enabled)
         again = (
             self._rounds_again and not exported and torch.compiler.is_compiling() and torch.is_grad_enabled()
         )
@@ -184,12 +185,15 @@ class FakeQuantModule(ExactBuffers):
         return fake_quant(shards.local, step.grouped(None, shards.block), scale, zero_point, on)
 
     def _run_folded(self, weight: Tensor, gain: Tensor, unfold: bool) -> Tensor:
-        """A call on `weight * gain`, as fold.py describes. The gain broadcasts against the weight."""
+        """A call on `weight * gain`, as fold.py describes."""
         step, plain = self._step_for(weight), is_plain_call()
+        if unfold and not plain:  # a live batch norm's statistics move before any recomputation
+            gain = recompute.remembered(gain, self.zero_point, self.fake_quant_enabled)[0]
         repeatable = not plain and unfold and not exporting() and _may_fuse()
         if not ((plain or repeatable) and self._is_bare() and fold.fits_kernel(weight, gain, step)):
             return fold.in_torch(self, weight, gain, unfold)
         state: Any = self._state_for(weight, step)
+        enabled: Any = self._buffers["fake_quant_enabled"]
         if not (self.training or self._observes_in_eval()):
             state = state.unobserving()
         if repeatable:
@@ -197,7 +201,7 @@ class FakeQuantModule(ExactBuffers):
                 weight, step, state, self.fake_quant_enabled, (fold.by_channel(gain), True)
             )
         keep_ranges_local()
-        return fold.in_kernel(weight, gain, unfold, step, state, self.fake_quant_enabled)
+        return fold.in_kernel(weight, gain, unfold, step, state, enabled)
 
     def _observes_in_eval(self) -> bool:
         """Whether the observer, if it is on, also works in eval mode. torch's do."""
@@ -231,12 +235,6 @@ class FakeQuantModule(ExactBuffers):
     def _qparams_in_use(self) -> tuple[Tensor, Tensor, Tensor]:
         """Copies of the scale, zero point and fake-quant flag, which a recomputation gets again."""
         return recompute.remembered(self.scale, self.zero_point, self.fake_quant_enabled)
-
-    def _as_in_first_pass(self, tensor: Tensor) -> Tensor:
-        """A copy, with no gradient, of something else that changes between a checkpoint's two passes."""
-        if is_plain_call():
-            return tensor.detach().clone()
-        return recompute.remembered(tensor.detach(), self.zero_point, self.fake_quant_enabled)[0]
 
     # Finding and sizing the state.
 

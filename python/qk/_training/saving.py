@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,10 @@ from torch import Tensor, nn
 from qk import _torch
 from qk._torch import base_of, version_of
 
-Packed = tuple[Any, ...]  # what autograd keeps: a function that gives the tensor, and then its arguments
+Packed = partial[Tensor]  # what autograd keeps: a call that gives the tensor
+_unpack = partial.__call__
+
+_Result = TypeVar("_Result")
 
 
 def save_codes() -> AbstractContextManager[None]:
@@ -46,6 +49,17 @@ def current_saver() -> Saver | None:
     """The one that autograd would call now."""
     hooks = _torch.saved_tensor_hooks()
     return hooks[0] if hooks and type(hooks[0]) is Saver and torch.is_grad_enabled() else None
+
+
+def unhooked(function: Callable[..., _Result], *args: Any) -> _Result:
+    """Spares the hooks a call that saves nothing with a recipe."""
+    if torch.compiler.is_compiling() or (saver := current_saver()) is None:
+        return function(*args)
+    _torch.pop_saved_tensor_hooks()
+    try:
+        return function(*args)
+    finally:
+        _torch.push_saved_tensor_hooks(saver, _unpack)
 
 
 def derive(result: Tensor, function: Callable[..., Tensor], *sources: Tensor) -> Tensor:
@@ -109,14 +123,15 @@ class Saver:
         if id(whole) in self.recipes and (recipe := self._recipe_of(whole)) and _is_plain_view(tensor, whole):
             view = base is not None and (tensor.shape, tensor.stride(), tensor.storage_offset())
             sources, own = (recipe.sources + recipe.own, ()) if self._outer else (recipe.sources, recipe.own)
-            return _form_again, recipe.function, [self(t, True) for t in sources], own, whole.stride(), view
+            packed = [self(source, True) for source in sources]
+            return partial(_form_again, recipe.function, packed, own, whole.stride(), view)
         # A recipe's floats stay here. A parameter takes no more memory, and a hook that rounded it, or a
         # scale, would change the codes.
         if self._outer and not (is_source and tensor.is_floating_point()):
             pack, unpack = self._outer
-            return unpack, pack(tensor)
+            return partial(unpack, pack(tensor))
         # An op's own output would keep its node alive, and so itself.
-        return _unchanged, tensor if tensor.is_leaf else tensor.detach(), version_of(tensor)
+        return partial(_unchanged, tensor if tensor.is_leaf else tensor.detach(), version_of(tensor))
 
     def note(
         self,
@@ -166,11 +181,6 @@ def _is_plain_view(tensor: Tensor, whole: Tensor) -> bool:
     return tensor is whole or (is_ordinary(tensor) and tensor.dtype == whole.dtype and not tensor.is_neg())
 
 
-def _unpack(packed: Packed) -> Tensor:
-    tensor: Tensor = packed[0](*packed[1:])
-    return tensor
-
-
 def _unchanged(tensor: Tensor, version: int) -> Tensor:
     """Autograd leaves this check to the hooks."""
     if (now := version_of(tensor)) != version:
@@ -185,12 +195,12 @@ def _unchanged(tensor: Tensor, version: int) -> Tensor:
 def _form_again(
     function: Callable[..., Tensor], sources: list[Packed], own: tuple[Tensor, ...], strides: Any, view: Any
 ) -> Tensor:
-    whole = function(*[_unpack(source).detach() for source in sources], *own)
+    whole = function(*[source().detach() for source in sources], *own)
     if whole.stride() != strides:  # offloading may bring a source back with other strides
         whole = whole.new_empty_strided(whole.shape, strides).copy_(whole)
     return whole.as_strided(*view) if view else whole
 
 
 # Eager code between two compiled parts calls the hooks, which the compiler would take for the model's code.
-_torch.never_compile_alone(Saver.__call__)
-_torch.never_compile_alone(_unpack)
+for _hook in (Saver.__call__, _unchanged, _form_again):
+    _torch.never_compile_alone(_hook)

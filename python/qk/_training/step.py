@@ -47,6 +47,9 @@ class Step(NamedTuple):
             return torch.nn.functional.hardtanh(x, self.clamp_min, self.clamp_max)
         return x.relu() if self.relu else x
 
+    def clamped(self, low: float, high: float) -> Step:
+        return Step(*self[:-2], low, high)  # `_replace` takes three times as long
+
     def without_activation(self) -> Step:
         return self._replace(relu=False, clamp_min=None, clamp_max=None)
 
@@ -141,13 +144,13 @@ class _Attached(Function):
     def forward(ctx: Any, x: Tensor, results: tuple[Tensor, Tensor]) -> Any:
         y, mask = results
         ctx.save_for_backward(mask)
-        ctx.strides = y.stride()
+        ctx.strides, ctx.owns_gradient = y.stride(), False
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        masked = Masked.apply if grad.requires_grad else direct().straight_through
-        return masked(grad, *ctx.saved_tensors, ctx.strides), None
+        (mask,) = ctx.saved_tensors
+        return masked(grad, mask, ctx.strides, ctx.owns_gradient), None
 
 
 class _Fused(_Attached):
@@ -157,15 +160,30 @@ class _Fused(_Attached):
     def forward(ctx: Any, x: Tensor, arguments: tuple[Any, ...]) -> Any:
         y, mask = direct().step(x, *arguments)
         ctx.save_for_backward(mask)
-        ctx.strides = y.stride()
+        ctx.strides, ctx.owns_gradient = y.stride(), False
         return y
+
+
+def masked(grad: Tensor, mask: Tensor, strides: tuple[int, ...], is_owned: bool) -> Tensor:
+    """The straight-through gradient. One that nothing else holds may be masked in place."""
+    op = Masked.apply if grad.requires_grad else direct().mask_in_place if is_owned else direct().mask
+    result: Tensor = op(grad, mask, strides)
+    return result
+
+
+def expect_own_gradient(y: Tensor) -> None:
+    """For a step's result that only a convolution or a linear layer reads. Those give a new gradient."""
+    if hasattr(node := y.grad_fn, "owns_gradient"):
+        node.owns_gradient = True  # type: ignore[union-attr]
 
 
 class _Direct(NamedTuple):
     step: Callable[..., Any]
-    straight_through: Callable[..., Any]
+    mask: Callable[..., Any]
     encode: Callable[..., Any]
     decode: Callable[..., Any]
+    round: Callable[..., Any]
+    mask_in_place: Callable[..., Any]
     apply: Callable[..., Any]
     attach: Callable[..., Any]
 
@@ -173,9 +191,10 @@ class _Direct(NamedTuple):
 @cache
 def direct() -> _Direct:
     """A small tensor's step is mostly Python, so the fused path skips torch's wrappers."""
-    names = "_observe_fake_quant", "_straight_through", "_observe_with_codes", "_decode"
+    names = "_observe_fake_quant", "_straight_through", "_observe_with_codes", "_decode", "gated_fake_quant"
     ops = [shortcut(name, _torch.direct_call(OPS[name].overload)) for name in names]
-    return _Direct(*ops, *map(_torch.direct_apply, (_Fused, _Attached)))
+    in_place = shortcut(names[1], ops[1], overwrites=True)
+    return _Direct(*ops, in_place, *map(_torch.direct_apply, (_Fused, _Attached)))  # type: ignore[call-arg]
 
 
 def fused_options(step: Step) -> tuple[Any, ...]:

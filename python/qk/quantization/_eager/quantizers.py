@@ -31,6 +31,7 @@ _EXPERT_PRODUCTS = (
     "_grouped_mm",
     "grouped_mm_fallback",
 )
+_LAYERS = ("linear", "conv", "conv_transpose")
 _HERE = os.path.dirname(__file__)
 
 
@@ -53,10 +54,11 @@ class Weight:
             state.rounded[key] = self.quantize(tensor)
         return state.rounded[key]
 
-    def quantize(self, tensor: Tensor, transposed: bool = False) -> Any:
+    def quantize(self, tensor: Tensor, transposed: bool = False, to_layer: bool = False) -> Any:
         if self.quantizer is None:
             return tensor
-        return self.quantizer(tensor.t()).t() if transposed else self.quantizer(tensor)
+        quantize = self.quantizer._for_layer if to_layer else self.quantizer
+        return quantize(tensor.t()).t() if transposed else quantize(tensor)
 
 
 @dataclass(eq=False)
@@ -73,7 +75,7 @@ class OpQuantizers:
 
     def run(self, op: OpSchema, func: Callable[..., Any], args: Any, kwargs: Any, state: ForwardState) -> Any:
         given = op.read(args, kwargs)
-        operands = [self._operand(i, x, state) if is_quantizable(x) else x for i, x in enumerate(given)]
+        operands = [self._operand(op, i, x, state) if is_quantizable(x) else x for i, x in enumerate(given)]
         if self.bias_steps is not None and op.bias is not None and operands[op.bias] is not None:
             operands[op.bias] = rounded_bias(operands[op.bias], *self.bias_steps)
         new_args, new_kwargs = op.write(operands, args, kwargs)
@@ -85,15 +87,18 @@ class OpQuantizers:
         target = kwargs.get("out") if written is None else given[written]
         return result if target is None or target is result else target.copy_(result)
 
-    def _operand(self, index: int, x: Tensor, state: ForwardState) -> Any:
-        source = state.uncast(x)
+    def _operand(self, op: OpSchema, index: int, x: Tensor, state: ForwardState) -> Any:
+        source, to_layer = state.uncast(x), op.kind in _LAYERS and index != op.bias
         for weight in self.candidates.get(index, ()):
             if weight.is_held_in(source):
-                return weight.quantize(x) if source is x else weight.quantize(source).to(x)
+                rounded = weight.quantize(source, to_layer=to_layer)
+                return rounded if source is x else rounded.to(x)
         if index in self.weights:
             weight, transposed = self.weights[index]
-            return weight.quantize(x, transposed)
-        return self.inputs[index](x) if index in self.inputs else x
+            return weight.quantize(x, transposed, to_layer)
+        if (quantizer := self.inputs.get(index)) is None:
+            return x
+        return quantizer._for_layer(x) if to_layer else quantizer(x)
 
     def _result(self, y: Any) -> Any:
         return self.output(y) if self.output is not None and is_quantizable(y) else y

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from qk._training.fold import FunctionalNorm, folded, gain_of, shift_of
+from qk._training.saving import unhooked
 from qk.quantization._bias import rounded_bias
 from qk.quantization.spec import FakeQuantizeImplBase
+
+
+def _gain_and_bias(norm: FunctionalNorm, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    gain = gain_of(norm)
+    return gain, shift_of(norm, gain, bias).to(weight.dtype)
 
 
 class Layer(nn.Module):
@@ -34,15 +39,14 @@ class Layer(nn.Module):
     ) -> Tensor:
         """Given the quantizer that `x` has been through, it rounds the bias as the integer model will."""
         if norm is None:
-            weight = quantizer(weight)
+            weight = quantizer._for_layer(weight)
         elif norm.training and not self.frozen:
-            with torch.no_grad():  # the statistics move before any recomputation
-                # One bad batch leaves them NaN for good, and float training would go on regardless.
-                gain = quantizer._as_in_first_pass(gain_of(norm).nan_to_num_(1, 1, 1))
+            # One bad batch leaves the statistics NaN for good, and float training would go on regardless.
+            gain = gain_of(norm, detached=True).nan_to_num_(1, 1, 1)
             weight = quantizer._run_folded(weight, self._along_outputs(gain, weight), unfold=True)
-            return norm(self.compute(x, weight, bias))
+            return unhooked(norm, self.compute(x, weight, bias))
         else:
-            bias = shift_of(norm, gain := gain_of(norm), bias).to(weight.dtype)
+            gain, bias = unhooked(_gain_and_bias, norm, weight, bias)
             weight = quantizer._run_folded(weight, self._along_outputs(gain, weight), unfold=False)
         if input_quantizer is not None and bias is not None:
             bias = rounded_bias(bias, input_quantizer, quantizer)
@@ -59,14 +63,14 @@ class Layer(nn.Module):
         """The weight and bias of the one layer that equals this one and `norm` in eval mode."""
         if norm is None:
             return weight, bias
-        gain = gain_of(norm)
-        return folded(weight, self._along_outputs(gain, weight)), shift_of(norm, gain, bias).to(weight.dtype)
+        gain, bias = _gain_and_bias(norm, weight, bias)
+        return folded(weight, self._along_outputs(gain, weight)), bias
 
     def _along_outputs(self, values: Tensor, weight: Tensor) -> Tensor:
-        """One value for each output channel, shaped to multiply the weight."""
-        kernel = [1] * (weight.dim() - 2)
+        """One value for each output channel, as fold.py takes a gain."""
         if self.kind != "conv_transpose":
-            return values.reshape(-1, 1, *kernel)
+            return values
+        kernel = [1] * (weight.dim() - 2)
         # This weight is (inputs, outputs of one group, ...), with the groups along its first dimension.
         if (groups := self.options["groups"]) == 1:
             return values.reshape(1, -1, *kernel)

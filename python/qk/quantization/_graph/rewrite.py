@@ -38,8 +38,7 @@ def rewrite(
     points = [(planned, path, point) for planned, path in quantizers.items() for point in planned.points]
     # Those for single readers come first, and so end up after any that is for all.
     for planned, path, point in sorted(points, key=lambda each: is_for_all(each[2])):
-        # A plug-in's forward need not take a clamp, and an integer op absorbs it in its own way.
-        clamps = planned.request.spec.fake_quantize_cls is FakeQuantizeImplBase and not copy.deployed
+        clamps = _is_built_in(planned) and not copy.deployed  # an integer op absorbs one in its own way
         for call in (
             _quantize_for_all(copy, path, point, clamps)
             if is_for_all(point)
@@ -58,6 +57,23 @@ def rewrite(
             _call_layer(copy, copy.twins[node], layer)
     for node in () if copy.deployed else copy.graph.nodes:
         node.target = moves.BY_NAME.get(aten.name_of(node), node.target)
+    if not copy.deployed:
+        built_in = {path for planned, path in quantizers.items() if _is_built_in(planned)}
+        _mark_layer_inputs(copy.graph, built_in, {layer.path for layer in layers.values()})
+
+
+def _is_built_in(planned: PlannedQuantizer) -> bool:
+    """A plug-in's forward need not take the built-in one's options."""
+    return planned.request.spec.fake_quantize_cls is FakeQuantizeImplBase
+
+
+def _mark_layer_inputs(graph: fx.Graph, quantizers: set[str], layers: set[str]) -> None:
+    """A quantizer whose result only a layer multiplies by gets a gradient that it may overwrite."""
+    for call in graph.find_nodes(op="call_module"):
+        if call.target in quantizers and len(call.users) == 1:
+            (reader,) = call.users
+            if reader.op == "call_module" and reader.target in layers and reader.args[2] is not call:
+                call.update_kwarg("_to_layer", True)
 
 
 def _activation(node: fx.Node, clamps: bool) -> dict[str, Any]:

@@ -31,18 +31,21 @@ class DataRange:
         self.is_open = True  # until the context ends
         self._state: State | None = None
 
-    def note(self, x: Tensor, step: Step, relu: bool, clamp: Interval | None) -> None:
+    def is_due(self) -> bool:
+        """Counts a call, and says whether to measure it."""
         self._calls = calls = self._calls + 1
-        is_due = self.is_open and (self.averages or calls % _PERIOD == 0 or calls & (calls - 1) == 0)
-        if not (is_due and is_plain_call() and type(x) is Tensor and x.numel()) or is_being_captured(x):
+        return self.is_open and (self.averages or calls % _PERIOD == 0 or calls & (calls - 1) == 0)
+
+    def note(self, x: Tensor, step: Step, relu: bool, clamp: Interval | None) -> None:
+        if not (is_plain_call() and type(x) is Tensor and x.numel()) or is_being_captured(x):
             return
         shape, state = step.format.groups(x) or (1,), self._state
         if state is None or (state.min_val.shape, state.min_val.device) != (shape, x.device):
             with torch.inference_mode(False):
                 self._state = state = State.unobserved(shape, x.device)
         if clamp is not None:
-            step = step._replace(clamp_min=clamp[0], clamp_max=clamp[1])
-        weight = 1 / calls if self.averages else 1
+            step = step.clamped(*clamp)
+        weight = 1 / self._calls if self.averages else 1
         observe(x, step._replace(update="blend", averaging_constant=weight, relu=relu and not clamp), state)
 
     def interval(self) -> Interval | None:

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from qk import _torch
 from qk._ops.functions import fake_quant
 from qk._training import FakeQuantModule, FixedRule, State, Step, hosts, unobserved_range
 from qk._training.state import checked_entries
+from qk._training.step import expect_own_gradient
 from qk.quantization.spec import _signature
 from qk.quantization.spec._coverage import DataRange, Interval, span
 from qk.quantization.spec._registry import Registry
@@ -95,17 +97,32 @@ class FakeQuantizeImplBase(Registry, FakeQuantModule):
             self.max_val.fill_((self.quant_max - zero_point) * scale)
 
     def forward(
-        self, x: Tensor, *, relu: bool = False, observe: bool = True, clamp: tuple[float, float] | None = None
+        self,
+        x: Tensor,
+        *,
+        relu: bool = False,
+        observe: bool = True,
+        clamp: tuple[float, float] | None = None,
+        _to_layer: bool = False,
     ) -> Tensor:
         """For this call alone, a ReLU or a hardtanh may come first, and `observe=False` keeps the state."""
         if self._is_bypassed:
             return x
-        keeps_latest = not (self.is_weight or self.is_dynamic) and self._step.update == "latest"
+        keeps_latest = self._step.update == "latest" and not (self.is_weight or self.is_dynamic)
         if keeps_latest and isinstance(x, Tensor) and x.numel() == 0:
             observe = False  # the kernel would take an empty tensor's range to be [0, 0]
         y = self._run(x, relu := relu or self.relu, observe, clamp)
-        if not torch.compiler.is_compiling() and self._data_range and observe and not self._is_validating():
+        if torch.compiler.is_compiling():
+            return y
+        if _to_layer and not _torch.has_hooks(self):  # a hook could keep the result, or its gradient
+            expect_own_gradient(y)
+        if self._data_range and observe and not self._is_validating() and self._data_range.is_due():
             self._data_range.note(x, self._step_for(x), relu, clamp)
+        return y
+
+    def _for_layer(self, x: Tensor) -> Tensor:
+        """A call whose result goes to a convolution or a linear layer alone."""
+        y: Tensor = self(x, _to_layer=True) if type(self) is FakeQuantizeImplBase else self(x)
         return y
 
     def enable_observer(self, enabled: bool = True) -> None:
@@ -207,7 +224,9 @@ class FakeQuantizeImplBase(Registry, FakeQuantModule):
         return self.qparams_calculator._step
 
     def _step_for(self, x: Tensor) -> Step:
-        return self._step if self._step.format.per_tensor else self._step.grouped(*self.layout(x.dim()))
+        format = (step := self._step).format
+        suits_x = format.block_size is None and (format.axis is None or 0 <= format.axis < x.dim())
+        return step if suits_x else step.grouped(*self.layout(x.dim()))
 
     def _export_to_onnx(self, x: Tensor, step: Step) -> Tensor:
         if not self.is_standard:

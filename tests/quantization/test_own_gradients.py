@@ -1,0 +1,83 @@
+"""A gradient that a layer has just made for a quantizer is masked in place. No other may be."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from quantizer_support import both_modes, prepare, scheduled
+from saving_support import images, network, once, results_of
+from torch import nn
+
+from qk import _C
+from qk.quantization import ModuleQuantizerConfig, QuantizationSpec
+from support import assert_same_bits
+
+CLIPPING = QuantizationSpec(float_range=(-0.1, 0.1))
+
+
+def owners(loss):
+    """How many quantizers behind the loss may overwrite their gradient."""
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [source for source, _ in node.next_functions]
+    return sum(getattr(node, "owns_gradient", False) for node in seen)
+
+
+@both_modes
+@pytest.mark.parametrize("config", [None, scheduled(freeze_batch_norm=0)], ids=["default", "frozen"])
+@pytest.mark.filterwarnings("ignore:freeze_batch_norm has no effect")
+def test_the_gradients_are_the_dispatchers(mode, config, request):
+    request.addfinalizer(lambda: _C.allow_shortcuts(True))
+    results = []
+    for allowed in (True, False):
+        _C.allow_shortcuts(allowed)
+        quantizer, prepared = prepare(network(), mode, config, images())
+        with quantizer.training_mode():
+            results.append(results_of(prepared, once, images(3)))
+    for ours, theirs in zip(*results, strict=True):
+        assert_same_bits(ours, theirs)
+
+
+@both_modes
+def test_a_hook_sees_the_gradient_before_the_mask(mode):
+    config = ModuleQuantizerConfig(
+        op_input_spec={0: CLIPPING}, op_state_spec={"weight": CLIPPING}, op_output_spec=None
+    )
+    x, seen = torch.randn(4, 8, requires_grad=True), []
+    quantizer, prepared = prepare(nn.Sequential(nn.Linear(8, 8)), mode, config, x.detach())
+    with quantizer.training_mode():
+        assert owners(prepared(x)) == 2
+        for each in quantizer.quantizers().values():
+            each.register_forward_hook(lambda module, args, y: y.register_hook(seen.append) and None)
+        prepared(x).backward(torch.randn(4, 8))
+    assert [bool(grad.all()) for grad in seen] == [True, True]
+    assert not x.grad.all()
+
+
+class LearnedShift(nn.Module):
+    """With no batch, the gradient of its layer's bias is that of the layer's result itself."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(8, 8))
+
+    def forward(self, x, shift):
+        return F.linear(x, self.weight, shift + shift)
+
+
+@both_modes
+def test_a_rounded_bias_leaves_the_callers_gradient_alone(mode):
+    nothing = {"op_input_spec": None, "op_state_spec": None, "op_output_spec": None}
+    rounded = {
+        "graph": {"add": {"op_output_spec": {0: CLIPPING}}},
+        "eager": {"linear": {"op_input_spec": {2: CLIPPING}}},
+    }
+    ops = {op: nothing | specs for op, specs in rounded[mode].items()}
+    config = ModuleQuantizerConfig(op_input_spec=None, op_output_spec=None, op_type_config=ops)
+    x, shift, grad = torch.randn(8), torch.linspace(0, 1, 8), torch.ones(8)
+    quantizer, prepared = prepare(LearnedShift(), mode, config, (x, shift))
+    with quantizer.training_mode():
+        prepared(x, shift.requires_grad_()).backward(grad)
+    assert shift.grad.tolist() == [2] + [0] * 7
+    assert grad.all()
