@@ -189,6 +189,10 @@ def test_base_of():
     assert (_torch.base_of(x), _torch.base_of(x.t()) is x) == (None, True)
 
 
+def test_is_view():
+    assert (_torch.is_view(x := torch.ones(2, 2)), _torch.is_view(x.t())) == (False, True)
+
+
 def test_running_ddp(tmp_path):
     seen, layer = [], nn.Linear(1, 1)
     layer.register_forward_hook(lambda *_: seen.append(_torch.running_ddp()))
@@ -301,18 +305,23 @@ def test_in_cuda_graph_trees():
     assert not _torch.in_cuda_graph_trees()
 
 
-def test_compiler_may_repeat():
+def test_in_compiled_subgraph():
     def probe(x):
-        return x + _torch.compiler_may_repeat()
+        return x + _torch.in_compiled_subgraph()
 
     def function(x):
-        return probe(x), checkpoint(probe, x, use_reentrant=False), torch.vmap(probe)(x)
+        return probe(x), checkpoint(probe, x, use_reentrant=False)
 
     results = torch.compile(function, backend="eager", fullgraph=True)(torch.zeros(1, requires_grad=True))
-    assert [result.item() for result in results] == [0, 1, 1]
+    assert [result.item() for result in results] == [0, 1]
+
+
+@pytest.mark.parametrize("budget", [0.5, 1.0])
+def test_compiler_may_repeat(budget):
     torch.compiler.reset()
-    with torch._functorch.config.patch(activation_memory_budget=0.5):
-        assert torch.compile(probe, backend="eager", fullgraph=True)(torch.zeros(1)) == 1
+    probe = torch.compile(lambda x: x + _torch.compiler_may_repeat(), backend="eager", fullgraph=True)
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        assert probe(torch.zeros(1)) == (budget < 1)
 
 
 @pytest.mark.parametrize(("inputs", "kept"), [(True, ["sin", "cos"]), (False, ["cos"])])

@@ -129,6 +129,11 @@ base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")  # counts writes to it and its views
 
 
+def is_view(tensor: Tensor) -> bool:
+    """For traced code, which cannot call `base_of`."""
+    return tensor._base is not None
+
+
 def saved_tensor_hooks() -> tuple[Any, Any] | None:
     """The innermost pair."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
@@ -250,16 +255,19 @@ def runs_for_real(function: _Function) -> _Function:
 
 
 @runs_for_real
-def compiler_may_repeat() -> bool:
-    """Whether the code that torch.compile is tracing may run again in the backward pass.
-
-    It may under a memory budget, and in the body of a checkpoint. A torch.cond or a vmap counts as one too.
-    """
+def in_compiled_subgraph() -> bool:
+    """Whether torch.compile is tracing the body of a checkpoint, or of another op such as torch.cond."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return len(InstructionTranslator.current_tx().output.tracers) > 1
+
+
+@runs_for_real
+def compiler_may_repeat() -> bool:
+    """Whether the code that torch.compile is tracing may run again in the backward pass."""
     from torch._functorch import config
 
-    in_subgraph = len(InstructionTranslator.current_tx().output.tracers) > 1
-    return in_subgraph or is_transformed() or config.activation_memory_budget < 1
+    return in_compiled_subgraph() or config.activation_memory_budget < 1
 
 
 def never_compile_alone(function: Callable[..., Any]) -> None:

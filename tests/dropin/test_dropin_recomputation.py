@@ -12,6 +12,8 @@ from dropin_support import INT8, MODULES, PER_CHANNEL, assert_same_state, range_
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import qk
+from allocator import memory_of
+from qk._training import State
 from support import assert_same_bits
 
 pytestmark = pytest.mark.filterwarnings("error:qk")
@@ -37,7 +39,7 @@ def assert_as_plain(wrap, module=None, calls=1, before_backward=lambda module: N
     results, module = [], module or warmed_up()
     for wrapper in (lambda function: function, wrap):
         twin = copy.deepcopy(module)
-        function = wrapper(lambda x, twin=twin: twin(x * 1) * twin(x * 1.5) * x)
+        function = wrapper(lambda x, twin=twin: twin(x * 1.25) * twin(x * 1.5) * x)
         x = torch.linspace(0, 3, 40).view(1, -1).requires_grad_()
         loss = sum(function(x).sum() for _ in range(calls))
         before_backward(twin)
@@ -220,9 +222,9 @@ def kernels_of(function):
     return [event.name.removeprefix("qk::") for event in profile.events() if event.name in readers]
 
 
-def compiled(function):
+def compiled(function, backend="aot_eager"):
     torch.compiler.reset()
-    return torch.compile(function, backend="aot_eager", fullgraph=True)
+    return torch.compile(function, backend=backend, fullgraph=True)
 
 
 @pytest.mark.parametrize(
@@ -232,12 +234,65 @@ def compiled(function):
         (partial(checkpointed, reentrant=False), 2),
         (partial(checkpointed, reentrant=True), 2),
         (lambda function: checkpointed(compiled(function), False), 2),
+        (lambda function: compiled(lambda x: checkpointed(function, False)(x)), 2),
+        pytest.param(
+            lambda function: compiled(lambda x: checkpointed(function, False)(x), "inductor"),
+            2,
+            marks=pytest.mark.integration,
+        ),
     ],
-    ids=["compiled", "non-reentrant", "reentrant", "compiled in a checkpoint"],
+    ids=[
+        "compiled",
+        "non-reentrant",
+        "reentrant",
+        "compiled in a checkpoint",
+        "a compiled checkpoint",
+        "by Inductor",
+    ],
 )
 def test_each_pass_is_the_fused_kernel(wrap, passes):
     module = warmed_up()
     assert kernels_of(wrap(lambda x: module(x).sin())) == ["_observe_fake_quant"] * passes
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("sliced", [False, True])
+def test_inductor_with_convolutions(sliced):
+    """Whole numbers keep the sums exact. The weight's memory starts at an offset."""
+    x = torch.randint(-3, 4, (2, 8, 6, 6)).float().requires_grad_()
+    weight, results = torch.randint(-3, 4, (9, 8, 3, 3)).float()[1:].detach(), []
+    for wrap in (lambda function: function, partial(compiled, backend="inductor")):
+        of_map, of_weight = warmed_up(), warmed_up()
+
+        def function(x, of_map=of_map, of_weight=of_weight):
+            y = torch.conv2d(x, weight)
+            return of_map(y[:, 3:] if sliced else y), of_weight(weight)
+
+        step = wrap(lambda x, function=function: checkpointed(function, False)(x))
+        step(x)
+        with torch.profiler.profile() as profile:
+            results.append(step(x))
+        assert sliced or [event.name for event in profile.events()].count("qk::_observe_fake_quant") == 2
+    for ours, theirs in zip(*results, strict=True):
+        assert_same_bits(ours, theirs)
+
+
+def test_a_compiled_checkpoint_keeps_no_result():
+    module, x = warmed_up(), torch.randn(10_000, requires_grad=True)
+    step = compiled(lambda x: checkpointed(lambda x: module(x).sin(), False)(x).sum())
+    step(x).backward()
+    assert memory_of(partial(step, x)).held < x.nbytes / 10
+
+
+def test_the_split_step_rounds_again_if_its_input_comes_in_another_order():
+    x, on = torch.randn(8, 8) * 3, torch.ones(1, dtype=torch.uint8)
+    state = State.unobserved((1,), x.device)
+    in_use = torch.ops.qk._observe_for_rounding(
+        x, *state, on, True, "int4", None, None, "extremes", 0.01, -1.0, 1.0
+    )
+    ours = torch.ops.qk._round_as_observed(other := x.T.contiguous().T, *in_use, True, "int4")
+    theirs = torch.ops.qk._fake_quant_with_mask(other, state.scale, state.zero_point, -8, 7)
+    assert all(map(torch.equal, ours, theirs))
 
 
 @pytest.mark.parametrize("cls", [qk.FakeQuantize, qk.LearnableFakeQuantize])

@@ -183,6 +183,20 @@ def test_compiled_code_rounds_a_weight_again(mode):
     with quantizer.training_mode():
         run().backward()
         assert memory_of(run).held < prepared[0].weight.nbytes / 10
+        with torch.profiler.profile() as profile:
+            run()
+    kernels = ("qk::observe", "qk::_observe_fake_quant", "qk::_fake_quant_with_mask")
+    assert [event.name for event in profile.events() if event.name in kernels] == [kernels[1]] * 3
+
+
+def test_compiled_code_folds_a_weight_again():
+    torch.compiler.reset()
+    x = torch.randn(2, 256, 1, 1, requires_grad=True)
+    quantizer, prepared = prepare(conv_unit(256, 256), "graph", None, x.detach())
+    run = partial(once, torch.compile(prepared, backend="aot_eager", fullgraph=True), x)
+    with quantizer.training_mode():
+        run().backward()
+        assert memory_of(run).held < prepared[0].weight.nbytes / 5
 
 
 def test_a_compiled_part():

@@ -19,6 +19,7 @@ from qk._training.ddp import keep_ranges_local
 from qk._training.flags import set_flag
 from qk._training.saving import current_saver, is_ordinary
 from qk._training.sharded import Shards, is_dtensor
+from qk._training.split_step import split_step
 from qk._training.stages import Stages
 from qk._training.state import (
     FLAGS,
@@ -31,7 +32,7 @@ from qk._training.state import (
     replace,
     size_range,
 )
-from qk._training.step import State, Step, fake_quant, observe_and_fake_quant
+from qk._training.step import Fold, State, Step, fake_quant, observe_and_fake_quant
 from qk._training.tracing import RealFlags, exporting, exporting_to_onnx, is_on
 
 
@@ -40,15 +41,19 @@ def is_plain_call() -> bool:
     return not (torch.compiler.is_compiling() or _torch.may_be_checkpointed() or _torch.is_transformed())
 
 
+@_torch.runs_for_real
 def _may_fuse() -> bool:
-    """Whether any other call can still be one kernel.
+    """Whether any other call can still be one kernel."""
+    return not (exporting() or _torch.is_transformed())
 
-    A checkpoint inside compiled code cannot. The compiler has to see the rounding as an op of its own, so
-    that it can repeat that alone.
-    """
-    if torch.compiler.is_dynamo_compiling():
-        return not _torch.compiler_may_repeat()
-    return not _torch.is_transformed()
+
+def _repeatable_step(
+    x: Tensor, step: Step, state: State, enabled: Tensor, fold: Fold = (), again: bool = False
+) -> Tensor:
+    """That kernel, as ops that a checkpoint or a compiler may repeat."""
+    if again or (torch.compiler.is_dynamo_compiling() and _torch.compiler_may_repeat()):
+        return split_step(x, step, state, enabled, fold)
+    return recompute.fused_step(x, step, state, enabled, fold)
 
 
 def _is_exact_in_16_bits(bound: float) -> bool:
@@ -116,7 +121,7 @@ class FakeQuantModule(ExactBuffers):
         if relu:
             step = step._replace(relu=True)
         plain = is_plain_call()
-        if exported := not plain and exporting():
+        if not plain and exporting():
             if exporting_to_onnx():
                 return self._export_to_onnx(x, step)
             self._expect_sized()
@@ -135,11 +140,9 @@ class FakeQuantModule(ExactBuffers):
             if saver:
                 return saving_step(saver, x, step, state, enabled, self._stages.rule.dynamic)
             return observe_and_fake_quant(x, step, state, enabled)
-        again = (
-            self._rounds_again and not exported and torch.compiler.is_compiling() and torch.is_grad_enabled()
-        )
-        if self._stages.fused and not (exported or again) and _may_fuse():
-            return recompute.fused_step(x, step, state, self.fake_quant_enabled)
+        again = self._is_rounded_again()
+        if self._stages.fused and _may_fuse():
+            return _repeatable_step(x, step, state, self.fake_quant_enabled, again=again)
 
         # From here on the ops are public ones, as an exported program's must be. They are the same in a
         # checkpoint's two passes, as selective checkpointing and compiled code require.
@@ -150,9 +153,15 @@ class FakeQuantModule(ExactBuffers):
         in_use = recompute.remembered(scale, zero_point, self.fake_quant_enabled)
         if rounder is not None:
             return rounder(self, x, step, *in_use)
-        if again and _may_fuse():  # to the compiler, a checkpoint is a request to save only its inputs
+        if again:  # to the compiler, a checkpoint is a request to save only its inputs
             return checkpoint(fake_quant, x, step, *in_use, use_reentrant=False)  # type: ignore[no-any-return]
         return fake_quant(x, step, *in_use)
+
+    def _is_rounded_again(self) -> bool:
+        """Whether to ask the compiler for that. Inside a checkpoint, it decides for itself."""
+        if not (self._rounds_again and torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled()):
+            return False
+        return _may_fuse() and not _torch.in_compiled_subgraph()
 
     def _observing_once(self, state: State) -> State:
         if not recompute.may_repeat():
@@ -189,7 +198,7 @@ class FakeQuantModule(ExactBuffers):
         step, plain = self._step_for(weight), is_plain_call()
         if unfold and not plain:  # a live batch norm's statistics move before any recomputation
             gain = recompute.remembered(gain, self.zero_point, self.fake_quant_enabled)[0]
-        repeatable = not plain and unfold and not exporting() and _may_fuse()
+        repeatable = not plain and unfold and _may_fuse()
         if not ((plain or repeatable) and self._is_bare() and fold.fits_kernel(weight, gain, step)):
             return fold.in_torch(self, weight, gain, unfold)
         state: Any = self._state_for(weight, step)
@@ -197,9 +206,8 @@ class FakeQuantModule(ExactBuffers):
         if not (self.training or self._observes_in_eval()):
             state = state.unobserving()
         if repeatable:
-            return recompute.fused_step(
-                weight, step, state, self.fake_quant_enabled, (fold.by_channel(gain), True)
-            )
+            gains = fold.by_channel(gain), True
+            return _repeatable_step(weight, step, state, enabled, gains, self._is_rounded_again())
         keep_ranges_local()
         return fold.in_kernel(weight, gain, unfold, step, state, enabled)
 

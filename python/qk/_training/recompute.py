@@ -4,7 +4,8 @@ Each checkpointed region gets a tape. The first pass writes each call's scale, z
 a recomputation reads them back in order.
 
 That is done inside ops, so that compiled code does it each time that it runs. The fused step is one op. Any
-other has one before it observes, and one after.
+other has one before it observes, and one after. split_step.py has the form for a checkpoint inside compiled
+code.
 """
 
 from __future__ import annotations
@@ -25,8 +26,9 @@ from qk._training.ddp import keep_ranges_local
 from qk._training.step import Fold, State, Step, fused_options
 from qk._training.tracing import exporting
 
-_InUse = tuple[Tensor, Tensor, Tensor]  # a call's scale, zero point and flag
-_FUSED = OPS["_observe_fake_quant"]
+InUse = tuple[Tensor, Tensor, Tensor]  # a call's scale, zero point and flag
+FUSED = OPS["_observe_fake_quant"]
+FUSED_SCHEMA = str(_torch.schema_of(FUSED.overload)).removeprefix(f"qk::{FUSED.name}")
 
 
 def may_repeat() -> bool:
@@ -38,11 +40,11 @@ class _Tape:
     """One region's snapshots. Each module has its own list, as a compiler may reorder unrelated calls."""
 
     def __init__(self) -> None:
-        self.written: dict[int, list[_InUse]] = {}
-        self._unread: dict[int, Iterator[_InUse]] = {}
+        self.written: dict[int, list[InUse]] = {}
+        self._unread: dict[int, Iterator[InUse]] = {}
         self._reader: object = None
 
-    def read(self, module: int, reader: object) -> _InUse:
+    def read(self, module: int, reader: object) -> InUse:
         if reader != self._reader:  # a region is recomputed once for each backward pass
             self._reader = reader
             self._unread = {key: iter(snapshots) for key, snapshots in self.written.items()}
@@ -62,7 +64,7 @@ def _tape_of(region: Any) -> _Tape:
 class _Position(NamedTuple):
     """Where a module is being called."""
 
-    first_passes: list[list[_InUse]]  # its list in each region that will be recomputed
+    first_passes: list[list[InUse]]  # its list in each region that will be recomputed
     repeated: _Tape | None = None  # the innermost region that is being recomputed now
     reader: object = None  # and which recomputation of it this is
 
@@ -100,26 +102,27 @@ def _before_observing(name: Tensor) -> _Position:
     return call
 
 
-def _fused_step(*args: Any) -> Any:
+def run_once(*args: Any) -> tuple[Any, InUse]:
     """`_observe_fake_quant`, whose arguments these are. A recomputation only rounds, as it did at first."""
-    a = _FUSED.bind(args, {})
+    a = FUSED.bind(args, {})
     name = a["fake_quant_enabled"]
     call = _before_observing(name)
     if call.repeated is not None:
         a["scale"], a["zero_point"], a["fake_quant_enabled"] = call.repeated.read(id(name), call.reader)
         a["enabled"] = torch.zeros_like(name)
-    results = _FUSED.overload(*a.values())
+    results, in_use = FUSED.overload(*a.values()), (a["scale"], a["zero_point"], a["fake_quant_enabled"])
     for snapshots in call.first_passes:
-        snapshots.append(copies(a["scale"], a["zero_point"], a["fake_quant_enabled"]))
-    return results
+        snapshots.append(copies(*in_use))
+    return results, in_use
 
 
-class _FusedStep(Masked):
+class WithMask(Masked):
+    """The gradient of an op that gives x rounded, and its mask."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, args: tuple[Any, ...]) -> Any:  # type: ignore[override]
-        # A second run would move the range again, so the compiler must not choose one to save memory.
-        with _torch.saved_by_compiler(inputs=False), _torch.below_autograd():
-            y, mask = _step(x, *args)
+    def forward(ctx: Any, x: Tensor, op: Any, args: tuple[Any, ...]) -> Any:
+        with _torch.below_autograd():
+            y, mask = op(x, *args)
         ctx.mark_non_differentiable(mask)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(mask)
@@ -128,7 +131,13 @@ class _FusedStep(Masked):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, _: None) -> Any:  # type: ignore[override]
-        return None if grad is None else Masked.backward(ctx, grad)[0], None
+        return None if grad is None else Masked.backward(ctx, grad)[0], None, None
+
+
+def _kept_step(*args: Any) -> Any:
+    """A second run would move the range again, so the compiler must not choose one to save memory."""
+    with _torch.saved_by_compiler(inputs=False):
+        return _step(*args)
 
 
 def fused_step(x: Tensor, step: Step, state: State, enabled: Tensor, fold: Fold = ()) -> Tensor:
@@ -144,7 +153,7 @@ def _unless_repeated(observer_enabled: Tensor, name: Tensor) -> Tensor:
     return torch.zeros_like(observer_enabled) if repeated else observer_enabled.clone()
 
 
-def _as_at_first(scale: Tensor, zero_point: Tensor, enabled: Tensor) -> _InUse:
+def _as_at_first(scale: Tensor, zero_point: Tensor, enabled: Tensor) -> InUse:
     """Copies of the arguments; in a recomputation, of those that the repeated call had."""
     snapshot, call = (scale, zero_point, enabled), _locate(id(enabled))
     if call.repeated is not None:
@@ -154,51 +163,54 @@ def _as_at_first(scale: Tensor, zero_point: Tensor, enabled: Tensor) -> _InUse:
     return copies(*snapshot)
 
 
-def copies(scale: Tensor, zero_point: Tensor, enabled: Tensor) -> _InUse:
+def copies(scale: Tensor, zero_point: Tensor, enabled: Tensor) -> InUse:
     return scale.clone(), zero_point.clone(), enabled.clone()
 
 
-def remembered(scale: Tensor, zero_point: Tensor, enabled: Tensor) -> _InUse:
+def remembered(scale: Tensor, zero_point: Tensor, enabled: Tensor) -> InUse:
     """`as_at_first`, or plain copies where nothing will be recomputed."""
-    snapshot: _InUse = (as_at_first if may_repeat() else copies)(scale, zero_point, enabled)
+    snapshot: InUse = (as_at_first if may_repeat() else copies)(scale, zero_point, enabled)
     return snapshot
 
 
-def _never_recomputed(scale: Tensor, zero_point: Tensor, enabled: Tensor) -> _InUse:
+def _never_recomputed(scale: Tensor, zero_point: Tensor, enabled: Tensor) -> InUse:
     """A checkpoint inside compiled code is a request to the compiler, which would repeat the observer too.
 
     This kernel runs around the one that records the op, so it can ask for the copies to be kept instead.
     """
     with _torch.saved_by_compiler(), _torch.below_autograd():
-        snapshot: _InUse = as_at_first(scale, zero_point, enabled)
+        snapshot: InUse = as_at_first(scale, zero_point, enabled)
     return snapshot
 
 
 _LIBRARY = torch.library.Library("qk", "FRAGMENT")
 
 
-def _define(schema: str, kernel: Any, autograd: Any, fake: Any) -> Any:
+def define(schema: str, kernel: Any, autograd: Any, fake: Any, changes_state: bool = False) -> Any:
     name = _LIBRARY.define(schema)
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     _LIBRARY.impl(name, autograd, "Autograd")
     torch.library.register_fake(f"qk::{name}", fake, lib=_LIBRARY)
-    return getattr(torch.ops.qk, name).default
+    op = getattr(torch.ops.qk, name).default
+    if changes_state:
+        _LIBRARY.impl(name, partial(marks_state_changed, op), "ADInplaceOrView")
+    return op
 
 
-_step = _define(
-    str(_torch.schema_of(_FUSED.overload)).replace(f"qk::{_FUSED.name}", "_repeatable_step"),
-    _fused_step,
-    lambda x, *args: _FusedStep.apply(x, args),
-    _FUSED.overload,
+_step = define(
+    f"_repeatable_step{FUSED_SCHEMA}",
+    lambda *args: run_once(*args)[0],
+    lambda x, *args: WithMask.apply(x, _kept_step, args),
+    FUSED.overload,
+    changes_state=True,
 )
-_LIBRARY.impl("_repeatable_step", partial(marks_state_changed, _step), "ADInplaceOrView")
-unless_repeated = _define(
+unless_repeated = define(
     "_unless_repeated(Tensor observer_enabled, Tensor name) -> Tensor",
     _unless_repeated,
     torch.library.fallthrough_kernel,
     lambda observer_enabled, name: torch.empty_like(observer_enabled),
 )
-as_at_first = _define(
+as_at_first = define(
     "_as_at_first(Tensor scale, Tensor zero_point, Tensor enabled) -> (Tensor, Tensor, Tensor)",
     _as_at_first,
     _never_recomputed,

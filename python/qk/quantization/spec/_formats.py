@@ -20,7 +20,6 @@ from qk._training.formats import round_and_note, rounded
 from qk._training.module import is_plain_call
 from qk._training.sharded import Shards, is_dtensor
 from qk._training.state import expect_floats
-from qk._training.tracing import exporting
 from qk.quantization.spec._coverage import Interval, span
 from qk.quantization.spec.fake_quantize import FakeQuantizeImplBase
 
@@ -135,12 +134,7 @@ class FormatQuantizer(FakeQuantizeImplBase):
 
     def _round(self, x: Tensor, on: Tensor, *ends: Tensor) -> Tensor:
         name = self._name_for(self._block(x))
-        if (
-            self._rounds_again
-            and torch.compiler.is_compiling()
-            and torch.is_grad_enabled()
-            and not exporting()
-        ):
+        if self._is_rounded_again():
             # To the compiler, a checkpoint is a request to save only its inputs.
             return checkpoint(rounded, name, x, on, *ends, use_reentrant=False)  # type: ignore[no-any-return]
         return round_and_note(self, name, x, on, *ends)
