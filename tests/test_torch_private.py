@@ -189,10 +189,6 @@ def test_base_of():
     assert (_torch.base_of(x), _torch.base_of(x.t()) is x) == (None, True)
 
 
-def test_is_view():
-    assert (_torch.is_view(x := torch.ones(2, 2)), _torch.is_view(x.t())) == (False, True)
-
-
 def test_running_ddp(tmp_path):
     seen, layer = [], nn.Linear(1, 1)
     layer.register_forward_hook(lambda *_: seen.append(_torch.running_ddp()))

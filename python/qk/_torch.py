@@ -129,11 +129,6 @@ base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")  # counts writes to it and its views
 
 
-def is_view(tensor: Tensor) -> bool:
-    """For traced code, which cannot call `base_of`."""
-    return tensor._base is not None
-
-
 def saved_tensor_hooks() -> tuple[Any, Any] | None:
     """The innermost pair."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
@@ -256,7 +251,7 @@ def runs_for_real(function: _Function) -> _Function:
 
 @runs_for_real
 def in_compiled_subgraph() -> bool:
-    """Whether torch.compile is tracing the body of a checkpoint, or of another op such as torch.cond."""
+    """Whether torch.compile is tracing the body of a checkpoint, or of another higher-order op."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     return len(InstructionTranslator.current_tx().output.tracers) > 1

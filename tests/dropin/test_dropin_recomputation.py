@@ -177,6 +177,7 @@ def test_a_recomputation_that_differs_is_refused():
     [
         (False, "aot_eager"),
         (True, "aot_eager"),
+        (False, "eager"),
         pytest.param(False, "inductor", marks=pytest.mark.integration),
     ],
 )
@@ -266,13 +267,13 @@ def test_inductor_with_convolutions(sliced):
 
         def function(x, of_map=of_map, of_weight=of_weight):
             y = torch.conv2d(x, weight)
-            return of_map(y[:, 3:] if sliced else y), of_weight(weight)
+            return of_map(y[:, 3:].detach() if sliced else y), of_weight(weight)
 
         step = wrap(lambda x, function=function: checkpointed(function, False)(x))
         step(x)
         with torch.profiler.profile() as profile:
             results.append(step(x))
-        assert sliced or [event.name for event in profile.events()].count("qk::_observe_fake_quant") == 2
+        assert [event.name for event in profile.events()].count("qk::_observe_fake_quant") == 2
     for ours, theirs in zip(*results, strict=True):
         assert_same_bits(ours, theirs)
 

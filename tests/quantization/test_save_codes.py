@@ -164,7 +164,7 @@ def test_second_derivatives_and_a_graph_that_is_kept(mode):
 
 @both_modes
 @pytest.mark.parametrize(
-    "backend_name", ["aot_eager", pytest.param("inductor", marks=pytest.mark.integration)]
+    "backend_name", ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.integration)]
 )
 def test_compiled(mode, backend_name):
     def run(model, x):

@@ -87,7 +87,7 @@ def in_kernel(
     if (saver := current_saver()) is None or not is_ordinary(weight):
         return y
     in_use = gains, state.scale.clone(), state.zero_point.clone(), enabled.clone()
-    return saver.note(y, partial(_fold_again, step, unfold, state), (weight,), in_use)
+    return saver.note(y, partial(_fold_again, step, unfold, state[:2]), (weight,), in_use)
 
 
 def by_channel(gain: Tensor) -> Tensor:
@@ -95,10 +95,10 @@ def by_channel(gain: Tensor) -> Tensor:
     return gain if gain.dim() == 1 else gain.flatten().contiguous()
 
 
-def _fold_again(step: Step, unfold: bool, state: State, weight: Tensor, *in_use: Tensor) -> Tensor:
-    """With the observer off, the state's range is neither read nor written."""
+def _fold_again(step: Step, unfold: bool, ends: tuple[Any, ...], weight: Tensor, *in_use: Tensor) -> Tensor:
+    """With the observer off, the range's `ends` are neither read nor written, so the module's will do."""
     gain, scale, zero_point, enabled = in_use
-    fixed = state.min_val, state.max_val, scale, zero_point, None, torch.zeros_like(enabled)
+    fixed = *ends, scale, zero_point, None, torch.zeros_like(enabled)
     y: Tensor = direct().step(weight, *fixed, enabled, False, *cached_options(step), gain, unfold)[0]
     return y
 

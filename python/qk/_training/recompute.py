@@ -186,15 +186,12 @@ def _never_recomputed(scale: Tensor, zero_point: Tensor, enabled: Tensor) -> InU
 _LIBRARY = torch.library.Library("qk", "FRAGMENT")
 
 
-def define(schema: str, kernel: Any, autograd: Any, fake: Any, changes_state: bool = False) -> Any:
+def define(schema: str, kernel: Any, autograd: Any, fake: Any) -> Any:
     name = _LIBRARY.define(schema)
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     _LIBRARY.impl(name, autograd, "Autograd")
     torch.library.register_fake(f"qk::{name}", fake, lib=_LIBRARY)
-    op = getattr(torch.ops.qk, name).default
-    if changes_state:
-        _LIBRARY.impl(name, partial(marks_state_changed, op), "ADInplaceOrView")
-    return op
+    return getattr(torch.ops.qk, name).default
 
 
 _step = define(
@@ -202,8 +199,8 @@ _step = define(
     lambda *args: run_once(*args)[0],
     lambda x, *args: WithMask.apply(x, _kept_step, args),
     FUSED.overload,
-    changes_state=True,
 )
+_LIBRARY.impl("_repeatable_step", partial(marks_state_changed, _step), "ADInplaceOrView")
 unless_repeated = define(
     "_unless_repeated(Tensor observer_enabled, Tensor name) -> Tensor",
     _unless_repeated,

@@ -9,6 +9,7 @@ The second takes them if they are there, and otherwise computes them, so it is a
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,17 +33,8 @@ def split_step(x: Tensor, step: Step, state: State, enabled: Tensor, fold: Fold)
 
 def _both(x: Tensor, *args: Any) -> Tensor:
     options = args[len(State._fields) + 1 :]
-    y: Tensor = _round(x, *_observe(_with_fixed_strides(x), *args), *options)[0]
+    y: Tensor = _round(x, *_OBSERVE[x.dim() == 4](x.detach(), *args), *options)[0]
     return y
-
-
-def _with_fixed_strides(x: Tensor) -> Tensor:
-    """Near a convolution, Inductor would make the first op's input channels-last, and not the second's.
-
-    A view is left alone, since `as_strided` would make its values depend on how its base is laid out.
-    """
-    may_move = x.dim() == 4 and not _torch.is_view(x)
-    return x.detach().as_strided(x.shape, x.stride()) if may_move else x.detach()
 
 
 def _observe_and_leave_results(x: Tensor, *args: Any) -> InUse:
@@ -52,9 +44,9 @@ def _observe_and_leave_results(x: Tensor, *args: Any) -> InUse:
     return scale, zero_point, enabled
 
 
-def _observe_once(*args: Any) -> Any:
+def _observe_once(is_image: bool, *args: Any) -> Any:
     with _torch.saved_by_compiler(inputs=False), _torch.below_autograd():
-        return _observe(*args)
+        return _OBSERVE[is_image](*args)
 
 
 def _fake_in_use(*args: Any) -> InUse:
@@ -73,14 +65,19 @@ def _take_results(x: Tensor, scale: Tensor, *args: Any) -> Any:
 _ARGUMENTS = recompute.FUSED_SCHEMA.partition(" -> ")[0]
 _OPTIONS = _ARGUMENTS[_ARGUMENTS.index("Tensor? fake_quant_enabled") :]
 
-_observe = define(
-    f"_observe_for_rounding{_ARGUMENTS} -> (Tensor, Tensor, Tensor)",
-    _observe_and_leave_results,
-    _observe_once,
-    _fake_in_use,
-    changes_state=True,
-)
-_observe.tags.append(torch.Tag.flexible_layout)  # or Inductor would give each op a copy of x
+# These bump no versions, since a checkpoint that runs eagerly would refuse the state that it has saved.
+_OBSERVE: list[Any] = [
+    define(
+        f"{name}{_ARGUMENTS} -> (Tensor, Tensor, Tensor)",
+        _observe_and_leave_results,
+        partial(_observe_once, is_image),
+        _fake_in_use,
+    )
+    for name, is_image in (("_observe_for_rounding", False), ("_observe_image_for_rounding", True))
+]
+# Inductor gives each op a copy of x, unless the first may take any strides. But it would make an image
+# channels-last for that op alone.
+_OBSERVE[False].tags.append(torch.Tag.flexible_layout)
 _round: Any = define(
     f"_round_as_observed(Tensor x, Tensor scale, Tensor zero_point, {_OPTIONS} -> (Tensor, Tensor)",
     _take_results,

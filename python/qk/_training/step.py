@@ -48,7 +48,7 @@ class Step(NamedTuple):
         return x.relu() if self.relu else x
 
     def clamped(self, low: float, high: float) -> Step:
-        return Step(*self[:-2], low, high)  # `_replace` takes three times as long
+        return Step(*self[:-2], low, high)  # the last two fields; `_replace` takes three times as long
 
     def without_activation(self) -> Step:
         return self._replace(relu=False, clamp_min=None, clamp_max=None)
