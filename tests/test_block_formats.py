@@ -83,7 +83,7 @@ def test_blocks_with_several_sides(kernel_backend, shape, block):
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
 def test_long_rows_of_16_bit_floats(kernel_backend, name, dtype):
     """The CPU scans these as integers, whose order depends on the signs."""
-    x = tie_rich((10, 256), dtype).abs() + 0.5
+    x = tie_rich((10, 576), dtype).abs() + 0.5
     x[1::2] *= -1
     x[2:4, 77] *= -1
     x[4:, 200] = torch.tensor([math.nan, math.nan, math.inf, math.inf, -math.inf, -math.inf])
@@ -98,6 +98,15 @@ def test_a_tensor_scale_comes_from_every_threads_share(threads, name, peak):
     x.view(-1)[peak] = -1000
     threads(3)
     assert_same_bits(qk.block_fake_quant(x, name), qk.block_fake_quant(x, name, qk.tensor_scale(x, name)))
+
+
+@pytest.mark.parametrize("fields", [{}, {"divisor": 1e35}, {"rule": "range", "min_scale": 1e-36}], ids=str)
+def test_quotients_that_are_rounded_to_bfloat16(kernel_backend, fields):
+    """Each value of a binade meets each scale. The CPU's quicker rounding must not meet a huge quotient."""
+    binade = torch.arange(128, 256) / 256
+    x = torch.cat([binade.expand(128, -1), -4 * binade[:, None].expand(-1, 160)], 1).bfloat16()
+    x[0] = 1  # this row's range is empty
+    check(x, dataclasses.replace(qk.FORMATS["int8_token"], **fields))
 
 
 def test_views(kernel_backend):

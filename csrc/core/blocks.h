@@ -85,7 +85,7 @@ class Blocks {
     return block;
   }
 
- protected:
+  // t. The two formulas that round also have a form that starts from it.
   template <class F>
   QK_INLINE F quotient(F x, const auto& p) const {
     const F v = format_.shifts() ? x - p.low : x;
@@ -93,10 +93,10 @@ class Blocks {
     return format_.quotient == Quotient::kReciprocalInput ? in_dtype(t, format_.input) : t;
   }
 
+ protected:
   // q as a float, flagged unless it was clamped. NaN stays NaN.
   template <class F>
-  QK_INLINE auto level(F x, const auto& p) const {
-    const F t = quotient(x, p);
+  QK_INLINE auto level(F t, const auto& p) const {
     if (is_float_)
       return format_.ties == Ties::kHalfDown ? floats_.cast_half_down(t) : floats_.cast(t, p.zero_point);
     const F unclamped = round_integer(t) + p.zero_point;
@@ -201,7 +201,11 @@ class BlockFakeQuant : public Blocks {
   template <class F>
   QK_INLINE auto operator()(F x, const auto& p) const {
     if (bypass_) return flagged(x, F(0.0f) == 0.0f);
-    const auto q = level(x, p);
+    return from_quotient(quotient(x, p), p);
+  }
+
+  QK_INLINE auto from_quotient(auto t, const auto& p) const {
+    const auto q = level(t, p);
     return flagged(restore(q.value, p), q.inside);
   }
 
@@ -219,10 +223,12 @@ class BlockQuant : public Blocks {
     return choose<float>({min, max}, g);
   }
 
+  QK_INLINE auto operator()(auto x, const auto& p) const { return from_quotient(quotient(x, p), p); }
+
   template <class F>
-  QK_INLINE auto operator()(F x, const auto& p) const {
-    if (is_float_ && format_.ties == Ties::kAsRounding) return floats_.code_of(quotient(x, p), p.zero_point);
-    const F q = level(x, p).value;
+  QK_INLINE auto from_quotient(F t, const auto& p) const {
+    if (is_float_ && format_.ties == Ties::kAsRounding) return floats_.code_of(t, p.zero_point);
+    const F q = level(t, p).value;
     return is_float_ ? floats_.code_of(q) : convert<int32_t>(select(q == q, q, F(0.0f)));
   }
 };

@@ -7,134 +7,19 @@
 
 #include QK_ISA_HEADER
 
-#include "core/block_job.h"
 #include "core/formula.h"
+#include "cpu/block_batch.h"
 #include "cpu/blocks.h"
-#include "cpu/streams.h"
-#include "cpu/tile.h"
 
 namespace qk::cpu::QK_ISA {
 namespace {
-
-constexpr int kBatchElements = 2048;
-constexpr int kBatchBlocks = kBatchElements / kShortestRun;
-constexpr int kHalves = kLanes > kShortestRun ? 2 : 1;  // the shortest blocks in one Vec
-
-struct Column {
-  alignas(64) float entry[kBatchBlocks];
-};
-
-struct Batch {
-  int64_t begin;  // an element
-  int count, run;
-  Range<Column> ranges;
-  Block<Column> blocks;
-};
-
-// A long run of 16-bit floats, as three Vecs that hold its least and greatest elements, and a NaN if it has
-// one. As integers, which take no unpacking and half the registers, the floats of either sign are in order of
-// magnitude. So each end is the greatest signed integer, or else the greatest or least unsigned one.
-struct Candidates {
-  static constexpr int kCount = 3 * kLanes;
-  uint16_t bits[kCount];
-
-  QK_INLINE Candidates(const uint16_t* run, int length) {
-    using U = Register<uint16_t>;
-    using S = Register<int16_t>;
-    constexpr int kWidth = sizeof(U) / 2;
-    const auto at = [&](int i) {
-      U value;
-      __builtin_memcpy(&value, run + i, sizeof value);
-      return value;
-    };
-    U least = at(0), most = least, most_signed = least;
-    for (int step = 0; step < length; step += kLanes) {
-      for (int i = 0; i < kLanes; i += kWidth) {
-        const U value = at(step + i);
-        least = kLesser(value, least);
-        most = kGreater(value, most);
-        most_signed = U(kGreater(S(value), S(most_signed)));
-      }
-    }
-    const U found[] = {least, most, most_signed};
-    for (int i = 0; i < kCount; i += kWidth) __builtin_memcpy(bits + i, found + i / kLanes, sizeof(U));
-  }
-};
-
-// kParts is how many blocks lie in one Vec, if that is more than one.
-template <DType kDType, int kParts>
-QK_INLINE void fold_blocks(const void* x, const Batch& batch, int first, auto start, auto include,
-                           auto finish) {
-  const int count = qk::at_most(batch.count - first, kLanes), length = kParts > 1 ? kLanes : batch.run;
-  int64_t at = batch.begin + int64_t{first} * batch.run;
-  for (int block = 0; block < count; block += kParts, at += length) {
-    if (kParts > 1) prefetch_step(x, kDType, at + kLookahead);
-    const auto fold_run = [&](const void* data, int64_t begin, int count) {
-      auto so_far = start(load_input<float>(data, kDType, begin));
-      for (int i = kLanes; i < count; i += kLanes)
-        include(so_far, load_input<float>(data, kDType, begin + i));
-      finish(so_far, block);
-    };
-    if (kDType != DType::kFloat32 && length >= 2 * Candidates::kCount) {
-      fold_run(Candidates(static_cast<const uint16_t*>(x) + at, length).bits, 0, Candidates::kCount);
-    } else {
-      fold_run(x, at, length);
-    }
-  }
-  for (int block = count; block < kLanes; block += kParts) finish(start(Vec<float>(1.0f)), block);
-}
-
-// As integers, magnitudes keep their order, and NaN lies above them all.
-template <DType kDType, int kParts>
-QK_FLATTEN void find_magnitudes(const void* x, Batch& batch) {
-  const auto bits = [](Vec<float> lanes) { return reinterpret<int32_t>(abs(lanes)); };
-  for (int first = 0; first < batch.count; first += kLanes) {
-    Register<int32_t> most[kLanes];
-    fold_blocks<kDType, kParts>(
-        x, batch, first, bits,
-        [&](Vec<int32_t>& so_far, auto lanes) { so_far = at_least(so_far, bits(lanes)); },
-        [&](Vec<int32_t> so_far, int block) { fold_parts<kParts>(so_far, most + block, kGreater); });
-    const Vec<float> amax = reinterpret<float>(fold_each<int32_t>(most, kGreater));
-    store(batch.ranges.min.entry + first, amax);
-    store(batch.ranges.max.entry + first, amax);
-  }
-}
-
-template <DType kDType, int kParts>
-QK_FLATTEN void find_ranges(const void* x, Batch& batch) {
-  using Ends = Range<Vec<float>>;
-  const auto start = [](Vec<float> lanes) {
-    const Vec<float> ordered = lesser_number(lanes, Vec<float>(INFINITY));
-    return Ends{ordered, ordered};
-  };
-  for (int first = 0; first < batch.count; first += kLanes) {
-    Register<float> least[kLanes], most[kLanes];
-    fold_blocks<kDType, kParts>(
-        x, batch, first, start, [](Ends& so_far, auto lanes) { so_far.include_any(lanes); },
-        [&](const Ends& so_far, int block) {
-          fold_parts<kParts>(so_far.min, least + block, kLesser);
-          fold_parts<kParts>(so_far.max, most + block, kGreater);
-        });
-    store(batch.ranges.min.entry + first, fold_each<float>(least, kLesser));
-    store(batch.ranges.max.entry + first, fold_each<float>(most, kGreater));
-  }
-}
-
-QK_FLATTEN void break_ties(const Streams& s, Batch& batch) {
-  float *const min = batch.ranges.min.entry, *const max = batch.ranges.max.entry;
-  for (int first = 0; first < batch.count; first += kLanes) {
-    for (uint32_t ties = to_bits(load(min + first) + load(max + first) == 0.0f); ties; ties &= ties - 1) {
-      const int i = first + __builtin_ctz(ties);
-      min[i] = max[i] = first_peak(s, batch.begin + int64_t{i} * batch.run, 1, {min[i], max[i]}).max;
-    }
-  }
-}
 
 // NVFP4's blocks are so short that this would take a fifth of its time, if it tested every option.
 template <bool kLikeNvfp4>
 QK_FLATTEN void choose_scales(const Job& job, Range<const float*> ranges, float g, Batch& batch) {
   Options options = job.options;
   if (kLikeNvfp4) {
+    ranges.min = ranges.max;
     options.is_float = true;
     options.format.rule = Rule::kAbsmax;
     options.format.storage = Storage::kE4M3;
@@ -142,7 +27,6 @@ QK_FLATTEN void choose_scales(const Job& job, Range<const float*> ranges, float 
   }
   const Blocks format(options);
   for (int first = 0; first < batch.count; first += kLanes) {
-    if (kLikeNvfp4) ranges.min = ranges.max;
     const auto chosen = format.choose<Vec<float>>({load(ranges.min + first), load(ranges.max + first)}, g);
     const auto keep = [&](Column& column, Vec<float> lanes) { store(column.entry + first, lanes); };
     Blocks::each_field(keep, batch.blocks, chosen);
@@ -161,8 +45,28 @@ QK_FLATTEN void store_scales(const Job& job, int64_t first, const Batch& batch) 
   }
 }
 
+// Where t is rounded to bfloat16, an element's chain of steps is too long for a processor to overlap it with
+// the next. So a long block goes in stretches, whose quotients are found first, by a quicker rounding.
+constexpr int kStretch = 256;
+
+// Veltkamp's split, which ties to even. Unlike nearest_bfloat16 it overflows on a huge t, and keeps more bits
+// of a subnormal one, which rounds to the integer 0 anyway.
+QK_INLINE Vec<float> to_8_bits(Vec<float> t) {
+  const Vec<float> big = t * 65537.0f;
+  return big - (big - t);
+}
+
+// |t| is about the divisor at most, if the scale is a range that holds 0 over it, and cannot saturate.
+bool suits_stretches(const Job& job) {
+  const FormatOptions& o = job.options.format;
+  const bool holds_zero = o.rule == Rule::kAbsmax || o.rule == Rule::kRange0;
+  const bool small = holds_zero && o.storage == Storage::kInput && qk::abs(o.divisor) < 0x1p90f;
+  return small && job.size >= kStretch * job.observation.groups;
+}
+
 // kDType and kMethod are known unless the first is kNone.
-template <class Formula, int kParts, DType kDType = DType::kNone, Method kMethod = Method{}>
+template <class Formula, int kParts, DType kDType = DType::kNone, Method kMethod = Method{},
+          bool kInStretches = false>
 QK_FLATTEN void round_batch(const Job& job, const Batch& batch) {
   // Local copies: the compiler then knows that no store changes them.
   Options options = job.options;
@@ -180,24 +84,40 @@ QK_FLATTEN void round_batch(const Job& job, const Batch& batch) {
   const int64_t next_batch = int64_t{count} * batch.run;
   int64_t at = batch.begin;
   [[maybe_unused]] uint32_t inside = 0;
+  const auto x_at = [&](int64_t i) {
+    prefetch_step(s.x, s.in_dtype, i + next_batch);
+    return load_input<float>(s.x, s.in_dtype, i);
+  };
+  const auto finish = [&](int64_t i, Vec<float> t, const auto& p) {
+    prefetch_step(s.out, s.out_dtype, i + kBatchElements / 4);
+    if constexpr (const auto y = formula.from_quotient(t, p); HasFlag<decltype(y)>) {
+      if (s.mask) {
+        const int lane = kLanes == kMaskBits ? 0 : uint64_t(i) % kMaskBits;
+        s.mask[uint64_t(i) / kMaskBits] = inside = (lane ? inside : 0) | to_bits(y.inside) << lane;
+      }
+      store_output(s, i, y.value);
+    } else {
+      store(static_cast<uint8_t*>(s.out) + i, y);
+    }
+  };
+
   for (int block = 0; block < count; block += kParts) {
     BlockParams<Vec<float>> p;
     Blocks::each_field(
         [&](Vec<float>& field, const Column& column) { field = spread<kParts>(column.entry + block); }, p,
         batch.blocks);
     const int64_t end = at + length;
-    do {
-      prefetch_step(s.x, s.in_dtype, at + next_batch);
-      prefetch_step(s.out, s.out_dtype, at + kBatchElements / 4);
-      if constexpr (const auto y = formula(load_input<float>(s.x, s.in_dtype, at), p); HasFlag<decltype(y)>) {
-        store_output(s, at, y.value);
-        if (s.mask) {
-          const int lane = kLanes == kMaskBits ? 0 : uint64_t(at) % kMaskBits;
-          s.mask[uint64_t(at) / kMaskBits] = inside = (lane ? inside : 0) | to_bits(y.inside) << lane;
-        }
-      } else {
-        store(static_cast<uint8_t*>(s.out) + at, y);
+    if constexpr (kInStretches) {
+      for (alignas(64) float t[kStretch]; end - at >= kStretch; at += kStretch) {
+#pragma GCC unroll 1
+        for (int i = 0; i < kStretch; i += kLanes) store(t + i, to_8_bits(x_at(at + i) * p.factor));
+#pragma GCC unroll 1
+        for (int i = 0; i < kStretch; i += kLanes) finish(at + i, load(t + i), p);
       }
+      if (at == end) continue;
+    }
+    do {
+      finish(at, formula.quotient(x_at(at), p), p);
     } while ((at += kLanes) < end);
   }
 }
@@ -220,6 +140,9 @@ Loops loops_for(const Job& job) {
       if constexpr (kParts == 1 || kMethod.is_float) {
         if (job.op != Op::kBlockFakeQuant || !kMethod.matches(job.options, job.streams.mask)) return;
         loops.round = round_batch<BlockFakeQuant, kParts, kDType, kMethod>;
+        if constexpr (kDType == DType::kBFloat16 && kMethod.quotient == Quotient::kReciprocalInput) {
+          if (suits_stretches(job)) loops.round = round_batch<BlockFakeQuant, kParts, kDType, kMethod, true>;
+        }
       }
     });
   }
