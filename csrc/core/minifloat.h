@@ -77,9 +77,12 @@ class Minifloats {
   // The same, with ties toward zero and no -0. Counted in steps, that is ceil(|t| - 1/2).
   template <class F>
   QK_INLINE auto cast_half_down(F t) const {
-    const F a = saturated(t), step = times_power_of_two(binade(a), dropped_bits_ - kFractionBits);
-    const F per_step = reinterpret<float>((254u << kFractionBits) - reinterpret<uint32_t>(step));
-    return flagged(with_sign_of(t, ceil(a * per_step - 0.5f) * step) + 0.0f, a == abs(t));
+    const F a = saturated(t), base = binade(a),
+            step = times_power_of_two(base, dropped_bits_ - kFractionBits);
+    // Neither this nor the sign waits for the other steps.
+    const F per_step = reinterpret<float>((uint32_t(254 + kFractionBits - dropped_bits_) << kFractionBits) -
+                                          reinterpret<uint32_t>(base));
+    return flagged(ceil(a * per_step - 0.5f) * with_sign_of(t, step) + 0.0f, a == abs(t));
   }
 
   // The code of cast(t). The 6- and 4-bit types have no NaN, and give 0 for it.
