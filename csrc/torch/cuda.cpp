@@ -34,6 +34,8 @@ void launch(const Job& job, Device device, int64_t) {
   cuda::run(job, workspace ? workspace.mutable_data() : nullptr, current_stream(device));
 }
 
+bool finds_tensor_scale(const Job&) { return false; }
+
 bool is_capturing(Device device) {
   const auto guard = guard_device(device.index);
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;

@@ -2,7 +2,6 @@
 
 #include <array>
 
-#include "core/block_job.h"
 #include "plan/result.h"
 #include "torch/backend.h"
 #include "torch/boxing.h"
@@ -200,9 +199,9 @@ Tensor kernel(const plan::TensorScaleArguments& a) {
   return result;
 }
 
-// run(), once the job has its tensor scale. The CPU's fused kernels find it themselves.
+// run(), once the job has any tensor scale that it needs.
 Tensor run_blocks(Job& job, const plan::BlockArguments& a) {
-  const bool wanted = job.blocks.lacks_tensor_scale && !(a.x.on_host() && fused_run(job));
+  const bool wanted = job.blocks.lacks_tensor_scale && !finds_tensor_scale(job);
   const Tensor g = wanted ? kernel(plan::TensorScaleArguments(a)) : Tensor();
   if (g) job.params[2] = {g.view().data, DType::kFloat32};
   return run(job, tensor_of(a.x));

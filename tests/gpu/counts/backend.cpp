@@ -38,6 +38,8 @@ void launch(const Job& planned, Device, int64_t) {
   cuda::run(job, workspace.data(), nullptr);
 }
 
+bool finds_tensor_scale(const Job&) { return false; }
+
 bool is_capturing(Device) { return false; }
 
 STABLE_TORCH_LIBRARY_IMPL(qk, CPU, library) { register_kernels(library); }
