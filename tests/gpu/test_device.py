@@ -5,6 +5,7 @@ import itertools
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import qk
 from qk.ascend import DeqScale
@@ -139,6 +140,21 @@ def test_reduce_overhead_follows_a_new_scale(kind):
     x, compiled = torch.randn(300), torch.compile(qk.fake_quant, mode="reduce-overhead")
     for value in (0.1, 0.2, 0.3, 0.4, 0.5, 0.6):  # it warms up and records before it replays
         assert_same_bits(compiled(x, kind(value)), qk.fake_quant(x, kind(value)))
+
+
+def test_reduce_overhead_around_a_checkpoint():
+    """One op leaves its result for the next, which a replay must not take from an earlier step."""
+    torch.compiler.reset()
+    ours, theirs = qk.FakeQuantize(), qk.FakeQuantize()
+    compiled = torch.compile(lambda x: checkpoint(ours, x, use_reentrant=False) * x, mode="reduce-overhead")
+    for size in range(1, 7):
+        x, results = (torch.randn(300) * size).requires_grad_(), []
+        for function in (compiled, lambda x: theirs(x) * x):
+            y = function(x)
+            results.append([y.detach().clone(), torch.autograd.grad(y.sum(), x)[0].clone()])
+        for each, expected in zip(*results, strict=True):
+            assert_same_bits(each, expected)
+    assert_same_bits(ours.scale, theirs.scale)
 
 
 @pytest.mark.parametrize("granularity", GRANULARITIES, ids=str)
