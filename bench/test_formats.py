@@ -12,6 +12,8 @@ from rows import Layout, Row
 from torchao_formats import COMPILED, EAGER, TORCHAO
 from workload import SCALE, normal
 
+TILES = ["float8_row,block=128x128", "nvfp4,block=16x16"]
+
 
 def rows(op, names, *sides):
     chosen = [
@@ -38,6 +40,25 @@ def test_forward(race, row):
     plain = {PER_TENSOR: partial(torch.ops.qk.fake_quant.default, x, torch.tensor(SCALE))}
     # Compiled code keeps float32 between its ops, and so moves many bfloat16 results by a step.
     race(Contest(ours, peers, plain, {PER_TENSOR: 3}, share=1, step=2, bytes_moved=2 * x.nbytes))
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        Row("block_fake_quant", Layout(name, (2048, 2048)), dtype, variant)
+        for dtype in (torch.float32, torch.bfloat16)
+        for variant, names in (("transposed", qk.FORMATS), ("tiles", TILES))
+        for name in names
+    ],
+    ids=str,
+)
+def test_other_layouts(race, row):
+    """Block formats, where a block is not a run in memory."""
+    x = normal(row.layout).to(row.dtype)
+    x = x.T if row.variant == "transposed" else x
+    ours = partial(torch.ops.qk.block_fake_quant.default, x, row.layout.name)
+    plain = {PER_TENSOR: partial(torch.ops.qk.fake_quant.default, x, torch.tensor(SCALE))}
+    race(Contest(ours, {}, plain, {PER_TENSOR: 3}, bytes_moved=2 * x.nbytes))
 
 
 @rows("block_fake_quant", TORCHAO, 2048)

@@ -116,6 +116,16 @@ def test_gpu_format(race, row):
     )
 
 
+@rows(
+    Row("block_fake_quant", Layout("int4_group,block=32x1", SHAPE), BF16),
+    Row("block_fake_quant", Layout("float8_row,block=128x128", SHAPE), BF16),
+)
+def test_gpu_format_in_other_blocks(race, row):
+    """Block formats on the GPU, in columns and tiles."""
+    x = normal(row.layout, "cuda").to(row.dtype)
+    race(against_copy(partial(ops.block_fake_quant.default, x, row.layout.name), 2 * x.nbytes, {}, {}))
+
+
 @rows(*(Row(op, Layout.flat(K), function=True) for op in OPS))
 def test_gpu_small_call(race, row):
     """The host's time for a call on the GPU."""

@@ -60,6 +60,12 @@ def test_any_format(kernel_backend, seed):
         ((300, 160), (1, 32), (0, 1)),  # several batches
         ((64, 24), (32, 1), (1, 0)),  # runs in memory, but not in the order of the scales
         ((24, 64), (1, 32), (1, 0)),
+        ((32, 64), (1, 32), (1, 0)),  # columns
+        ((1120, 48), (1, 16), (1, 0)),  # a row takes several batches, and the last blocks have no pair
+        ((96, 7), (1, -1), (1, 0)),
+        ((64, 320), (1, -1), (1, 0)),
+        ((3, 128, 96), (1, 128, 1), (0, 1, 2)),
+        ((2, 64, 3, 32), (1, 32, 1, 1), (2, 0, 1, 3)),
         ((2, 3, 5, 64), (32,), (0, 1, 2, 3)),
         ((6, 32, 3, 3), (1, 16, 1, 1), (0, 2, 3, 1)),
         ((5, 7), (1, 1), (0, 1)),
@@ -72,11 +78,32 @@ def test_layouts(kernel_backend, name, shape, block, order):
     check(x, dataclasses.replace(qk.FORMATS[name], block=block))
 
 
+@named
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_named_formats_on_a_transposed_weight(kernel_backend, format, dtype):
+    x = with_edges((64, 128), dtype, finite=bool(format.tensor_scale)).T.contiguous().T
+    check(x, format)
+    assert_as_reference(qk.block_fake_quant, x, format)
+    assert all(each is None or each.is_contiguous() for each in qk.block_quant(x, format)[1:])
+
+
+@pytest.mark.parametrize("name", ["float8_row", "int8_token", "nvfp4"])
 @pytest.mark.parametrize(
-    ("shape", "block"), [((256, 384), (128, 128)), ((4, 6, 8), (2, 2, 2)), ((70, 999), None)], ids=str
+    ("shape", "block"),
+    [
+        ((256, 384), (128, 128)),
+        ((32, 96), (16, 16)),
+        ((10, 192), (5, 96)),
+        ((4, 6, 8), (2, 2, 2)),
+        ((4, 6, 64), (2, 2, 32)),
+        ((70, 999), None),
+    ],
+    ids=str,
 )
-def test_blocks_with_several_sides(kernel_backend, shape, block):
-    check(tie_rich(shape, torch.bfloat16), dataclasses.replace(qk.FORMATS["float8_row"], block=block))
+def test_blocks_with_several_sides(kernel_backend, name, shape, block):
+    x, format = tie_rich(shape, torch.bfloat16), dataclasses.replace(qk.FORMATS[name], block=block)
+    check(x, format)
+    assert_as_reference(qk.block_fake_quant, x, format)
 
 
 @pytest.mark.parametrize("name", ["int8_token", "float8_row"])
@@ -116,7 +143,7 @@ def test_views(kernel_backend):
     check(x[:1, :64].expand(3, 64), qk.FORMATS["q4_0"])
 
 
-@pytest.mark.parametrize("block", [(1, 16), (1, 64), (1, 200), (8, 1), None], ids=str)
+@pytest.mark.parametrize("block", [(1, 16), (1, 64), (1, 200), (8, 1), (32, 1), (16, 16), None], ids=str)
 def test_threads_change_nothing(threads, block):
     x, format = tie_rich((256, 1600)), dataclasses.replace(qk.FORMATS["int4_group"], block=block)
     threads(3)
@@ -167,10 +194,12 @@ def test_ties(backend):
 
 
 @pytest.mark.parametrize("block", [(1, 32), (1, 4)], ids=str)
-def test_signed_max_takes_the_first_of_equal_magnitudes(backend, block):
-    x = torch.cat([row(1, 8, -8), row(1, -8, 8), row()])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_signed_max_takes_the_first_of_equal_magnitudes(backend, block, transposed):
+    x = torch.cat([row(1, 8, -8), row(1, -8, 8), *[row()] * 30])
+    x = x.T.contiguous().T if transposed else x
     scale = qk.block_quant(x, dataclasses.replace(qk.FORMATS["q4_0"], block=block))[1]
-    assert_same_bits(scale[:, 0], torch.tensor([-1, 1, -0.0], dtype=torch.float16))
+    assert_same_bits(scale[:3, 0], torch.tensor([-1, 1, -0.0], dtype=torch.float16))
 
 
 def test_offsets(backend):
@@ -232,9 +261,11 @@ def test_what_is_not_finite_spoils_its_block(backend, format, bad):
 
 
 @pytest.mark.parametrize("name", ["float8_row", "int8_token", "mxfp4", "q4_1"])
-def test_given_ranges_replace_the_blocks_own(backend, name):
-    format, x = dataclasses.replace(qk.FORMATS[name], block=(1, -1)), tie_rich((5, 96))
-    low, high = x.aminmax(dim=1)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_given_ranges_replace_the_blocks_own(backend, name, transposed):
+    format = dataclasses.replace(qk.FORMATS[name], block=(1, 96))
+    x = tie_rich((192, 5)).T if transposed else tie_rich((5, 192))
+    low, high = x.reshape(10, 96).aminmax(dim=1)
     for ours, theirs in zip(
         all_results(x, format, min_val=low, max_val=high), all_results(x, format), strict=True
     ):

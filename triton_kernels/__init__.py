@@ -11,7 +11,7 @@ from qk._ops.backends.kernels import Outputs
 from qk._ops.plan import Call
 
 from .ascend import ADD_DEQ_RELU, CAST_HALF, run_cast_deq
-from .block_ops import find_tensor_scale, restore_blocks, round_blocks
+from .block_ops import encode_blocks, find_tensor_scale, restore_blocks, round_blocks
 from .elementwise import run_formula
 from .formula import Options, options_of
 from .lsq import run_lsq
@@ -76,8 +76,10 @@ def run(call: Call, outputs: Outputs) -> None:
             )
         case "tensor_scale" if outputs.result is not None:
             find_tensor_scale(call, outputs.result)
-        case "block_fake_quant" | "block_quant":
+        case "block_fake_quant":
             round_blocks(call, outputs)
+        case "block_quant":
+            encode_blocks(call, outputs)
         case "block_dequant":
             restore_blocks(call, outputs)
         case "pack" | "unpack":

@@ -1,12 +1,13 @@
 """Runs the block formats' ops.
 
-Blocks that are runs in memory take one kernel. Any others get their ranges from torch's reductions, which let
-NaN through and have no order, and are then rounded as any formula is.
+Most blocks take one kernel. Any others get their ranges from torch's reductions, which let NaN through and
+have no order, and are then rounded as any formula is.
 """
 
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import torch
 import triton
@@ -16,7 +17,7 @@ from torch import Tensor
 from qk._ops.backends.kernels import Outputs, as_bytes
 from qk._ops.plan import Call
 
-from .block_runs import round_runs, run_length
+from .block_rectangles import rectangles_of, round_rectangles
 from .blocks import (
     BLOCK_DEQUANT,
     BLOCK_FAKE_QUANT,
@@ -68,7 +69,7 @@ def find_tensor_scale(call: Call, result: Tensor) -> Tensor:
 
 
 def _find_ends(x: Tensor, nest: Nest, options: FormatOptions) -> list[Tensor]:
-    """In float32, and in the order of the scales."""
+    """In float32, and in memory order."""
     across, within = ([loop for loop in nest if bool(loop.strides[0]) == moves] for moves in (True, False))
     loops = [(loop.extent, loop.pitch) for loop in (*across, *within)] + [(1, 1)] * (not within)
     extents, pitches = zip(*loops, strict=True)
@@ -91,8 +92,8 @@ def round_blocks(call: Call, outputs: Outputs) -> None:
     if g is None and options.tensor_scale:
         g = find_tensor_scale(call, x.new_empty((), dtype=torch.float32))
     singles = single(call, g, 1.0), single(call, call.gate, 1)
-    if a["min_val"] is None and (run := run_length(call, nest)):
-        return round_runs(call, outputs, run, formula, options, singles)
+    if a["min_val"] is None and (blocks := rectangles_of(nest)):
+        return round_rectangles(call, outputs, blocks, formula, options, singles)
 
     ends = _find_ends(x, nest, options) if a["min_val"] is None else [a["min_val"], a["max_val"]]
     if outputs.scale is not None:
@@ -110,6 +111,21 @@ def round_blocks(call: Call, outputs: Outputs) -> None:
             each,
         )
     run_formula(call, outputs, formula, options, *(like_scale(call, end) for end in ends), *singles)
+
+
+def encode_blocks(call: Call, outputs: Outputs) -> None:
+    """The kernels store scales and offsets in x's memory order, unless ranges are given."""
+    codes, scale, offset = outputs.result, outputs.scale, outputs.offset
+    assert codes is not None and scale is not None
+    if codes.is_contiguous() or call.arguments["min_val"] is not None:
+        return round_blocks(call, outputs)
+    order = sorted(range(codes.dim()), key=codes.stride, reverse=True)
+    in_order = partial(torch.empty_permuted, scale.shape, order, device=scale.device)
+    scales, offsets = in_order(dtype=scale.dtype), None if offset is None else in_order(dtype=offset.dtype)
+    round_blocks(call, Outputs(codes, scale=scales, offset=offsets))
+    as_bytes(scale).copy_(as_bytes(scales))
+    if offset is not None and offsets is not None:
+        offset.copy_(offsets)
 
 
 def restore_blocks(call: Call, outputs: Outputs) -> None:

@@ -1,25 +1,45 @@
 // What the CPU and CUDA share in running a block format: where blocks lie, and what is kept of each.
 #pragma once
 
-#include <algorithm>
+#include <optional>
 
 #include "core/blocks.h"
 #include "core/job.h"
 
 namespace qk {
 
-inline constexpr int kShortestRun = kMaskBits / 2;
-inline constexpr int64_t kLongestRun = 1 << 15;  // so that it is still in a cache when it is rounded
+inline constexpr int kHalfWord = kMaskBits / 2;
 
-// The fused kernels take blocks that follow one another in memory, in the order of their scales, and that are
-// whole words of the mask or halves of one. This is their length, or 0 for any other job.
-inline int64_t fused_run(const Job& job) {
-  const Loop &outer = job.nest.loops[0], &inner = job.nest.loops[job.nest.depth - 1];
-  const bool in_order = job.nest.depth == 1 || (job.nest.depth == 2 && outer.stride[0] == 1);
-  const bool whole =
-      inner.extent % kMaskBits == 0 || (inner.extent == kShortestRun && job.size % kMaskBits == 0);
-  const bool scans = job.op != Op::kTensorScale && !job.blocks.has_ranges;
-  return scans && in_order && inner.stride[0] == 0 && whole && inner.extent <= kLongestRun ? inner.extent : 0;
+// The tensor as a matrix in memory order, and its blocks as rectangles in that. A block that is a run has a
+// height of 1, and then the whole tensor is one row. A block of a transposed weight has a width of 1.
+struct Rectangles {
+  int64_t height, width;
+  int64_t across;  // how many lie side by side
+
+  // From one row to the next.
+  QK_INLINE int64_t pitch() const { return across * width; }
+  // Blocks are counted in memory order.
+  QK_INLINE int64_t origin(int64_t block) const {
+    return (block / across * height * across + block % across) * width;
+  }
+  // The fewest neighbouring blocks that own their words of the mask, and their elements.
+  QK_INLINE int64_t abreast() const { return ceil_div(kMaskBits, width); }
+  QK_INLINE int64_t strip() const { return abreast() * width * height; }
+};
+
+// The fused kernels take rectangles that are whole words of the mask wide, or half of one, or one element.
+inline std::optional<Rectangles> rectangles_of(const Job& job) {
+  if (job.op == Op::kTensorScale || job.blocks.has_ranges) return {};
+  int depth = job.nest.depth;
+  const auto next = [&](bool within) {
+    const bool found = depth > 0 && (job.nest.loops[depth - 1].stride[0] == 0) == within;
+    return found ? job.nest.loops[--depth].extent : 1;
+  };
+  const int64_t width = next(true), across = next(false), height = next(true);
+  next(false);
+  const bool in_words = width % kMaskBits == 0 || width == kHalfWord || width == 1;
+  if (depth > 0 || !in_words || across * width % kMaskBits != 0) return {};
+  return Rectangles{height, width, across};
 }
 
 // signed_max takes the first element of greatest magnitude. The range tells which that is unless its ends
@@ -32,7 +52,7 @@ QK_INLINE Range<float> first_peak(const Streams& s, int64_t origin, int64_t pitc
   }
 }
 
-// Where any block starts, from its index among the scales. A Radix splits a digit off that index, as a GPU
+// Where any block starts, from its index in memory order. A Radix splits a digit off that index, as a GPU
 // does without dividing.
 template <class Radix>
 class Origins {
@@ -42,9 +62,8 @@ class Origins {
     for (int d = nest.depth - 1; d >= 0; pitch *= nest.loops[d--].extent) {
       const Loop& loop = nest.loops[d];
       if (loop.stride[0] == 0) within = pitch;
-      if (loop.stride[0] != 0) digits_[depth_++] = {Radix(loop.extent), loop.stride[0], pitch};
+      if (loop.stride[0] != 0) digits_[depth_++] = {Radix(loop.extent), pitch};
     }
-    std::ranges::sort(digits_, digits_ + depth_, {}, &Digit::stride);
   }
 
   QK_DEVICE int64_t of(int64_t block) const {
@@ -58,7 +77,7 @@ class Origins {
  private:
   struct Digit {
     Radix extent;
-    int64_t stride, pitch;
+    int64_t pitch;
   };
   int depth_ = 0;
   Digit digits_[Nest::kMaxDepth] = {};

@@ -4,13 +4,14 @@
 #include <mutex>
 #include <utility>
 
-#include "core/block_job.h"
 #include "cpu/isa.h"
 #include "cpu/scan.h"
 #include "cpu/tile.h"
 
 namespace qk::cpu {
 namespace {
+
+constexpr int64_t kLargestBlock = 1 << 15;  // for one thread to take
 
 struct Radix {
   int64_t value;
@@ -27,11 +28,11 @@ void round_in_ranges(const Job& job, const Threads& threads) {
   if (job.op != Op::kTensorScale) run_formula(job, threads);
 }
 
-void round_in_runs(Job job, int64_t run, const Threads& threads) {
-  const RunKernels& kernels = *active_isa().runs;
-  const int64_t unit = std::max<int64_t>(run, kMaskBits), each = unit / run;
+void round_in_batches(Job job, const Rectangles& blocks, const Threads& threads) {
+  const BatchKernels& kernels = *active_isa().batches;
+  const int64_t strip = blocks.strip(), each = blocks.abreast();
   const auto in_parallel = [&](auto body) {
-    threads.for_each(0, job.size / unit, ceil_div(kThreadElements, unit),
+    threads.for_each(0, job.size / strip, ceil_div(kThreadElements, strip),
                      [&](int64_t begin, int64_t end) { body(begin * each, end * each); });
   };
 
@@ -43,22 +44,27 @@ void round_in_runs(Job job, int64_t run, const Threads& threads) {
     auto whole = Range<float>::empty();
     std::mutex merging;
     in_parallel([&](int64_t begin, int64_t end) {
-      const float most = kernels.measure(job, begin, end, amax.get());
+      const float most = kernels.measure(job, blocks, begin, end, amax.get());
       const std::lock_guard lock(merging);
       whole.include_any(most);
     });
     const IeeeScope ieee;
     job.params[2] = {.constant = Blocks(job.options).tensor_scale(whole)};
   }
-  in_parallel([&](int64_t begin, int64_t end) { kernels.round(job, begin, end, amax.get()); });
+  in_parallel([&](int64_t begin, int64_t end) { kernels.round(job, blocks, begin, end, amax.get()); });
 }
 
 }  // namespace
 
+std::optional<Rectangles> batched_rectangles(const Job& job) {
+  const auto blocks = rectangles_of(job);
+  return blocks && blocks->height * blocks->width <= kLargestBlock ? blocks : std::nullopt;
+}
+
 void run_blocks(const Job& job, const Threads& threads) {
   if (job.options.bypass) return run_formula(job, threads);  // which then uses no range
   if (job.blocks.has_ranges) return round_in_ranges(job, threads);
-  if (const int64_t run = fused_run(job)) return round_in_runs(job, run, threads);
+  if (const auto blocks = batched_rectangles(job)) return round_in_batches(job, *blocks, threads);
   scan(job, threads, [](const Job& band, Ranges& ranges, const Threads& own) {
     round_in_ranges(with_ranges(band, ranges.ends()), own);
   });

@@ -14,7 +14,7 @@ namespace qk::cpu {
 #define QK_DECLARE_ISA(name)                     \
   namespace name {                               \
   void run_items(const Work&, int64_t, int64_t); \
-  extern const RunKernels kRunKernels;           \
+  extern const BatchKernels kBatchKernels;       \
   extern const RangeKernels kRangeKernels;       \
   }
 QK_DECLARE_ISA(avx512)
@@ -52,20 +52,20 @@ std::atomic<const Isa*>& active() {
 std::span<const Isa> isas() {
   static const Isa all[] = {
 #ifdef __x86_64__
-      {"avx512", avx512::run_items, &avx512::kRunKernels, &avx512::kRangeKernels,
+      {"avx512", avx512::run_items, &avx512::kBatchKernels, &avx512::kRangeKernels,
        has_avx512() ? "" : "this processor lacks AVX-512 F, DQ, BW or VL"},
-      {"avx2", avx2::run_items, &avx2::kRunKernels, &avx2::kRangeKernels,
+      {"avx2", avx2::run_items, &avx2::kBatchKernels, &avx2::kRangeKernels,
        has_avx2() ? "" : "this processor lacks AVX2 or F16C"},
 #else
       {"avx512", nullptr, nullptr, nullptr, "it needs an x86-64 processor"},
       {"avx2", nullptr, nullptr, nullptr, "it needs an x86-64 processor"},
 #endif
 #ifdef __aarch64__
-      {"neon", neon::run_items, &neon::kRunKernels, &neon::kRangeKernels, ""},
+      {"neon", neon::run_items, &neon::kBatchKernels, &neon::kRangeKernels, ""},
 #else
       {"neon", nullptr, nullptr, nullptr, "it needs an AArch64 processor"},
 #endif
-      {"scalar", scalar::run_items, &scalar::kRunKernels, &scalar::kRangeKernels, ""},
+      {"scalar", scalar::run_items, &scalar::kBatchKernels, &scalar::kRangeKernels, ""},
   };
   return all;
 }

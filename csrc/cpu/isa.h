@@ -8,13 +8,13 @@
 namespace qk::cpu {
 
 struct RangeKernels;
-struct RunKernels;
+struct BatchKernels;
 struct Work;
 
 struct Isa {
   std::string_view name;
   void (*run_items)(const Work&, int64_t begin, int64_t end);
-  const RunKernels* runs;
+  const BatchKernels* batches;
   const RangeKernels* ranges;
   std::string_view missing;  // why it cannot run here; empty if it can
 };

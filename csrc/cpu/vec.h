@@ -265,6 +265,7 @@ QK_INLINE Vec<T> fold_each(const Register<T>* from, auto combine) {
 // values[k] in every lane of part k.
 template <int kParts, class T>
 QK_INLINE Vec<T> spread(const T* values) {
+  if constexpr (kParts == kLanes) return load(values);
   return each<T>([&](int i) { return values[i * kParts / Vec<T>::kRegisters] - Register<T>{}; });
 }
 

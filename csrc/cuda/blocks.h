@@ -5,9 +5,9 @@
 
 namespace qk::cuda {
 
-// The whole job in one kernel, for aligned blocks that have a fused_run().
-bool rounds_runs(const Job& job);
-void round_runs(const Job& job, Stream stream);
+// The whole job in one kernel, for aligned blocks that are Rectangles and not too large.
+bool rounds_at_once(const Job& job);
+void round_at_once(const Job& job, Stream stream);
 
 // For any other job that has its ranges: finish_block() on each.
 void finish_blocks(const Job& job, Stream stream);

@@ -391,8 +391,12 @@ struct BlockArguments : TensorScaleArguments {
     field("max_val", a.max_val);
   }
 };
-// How many blocks lie along each of x's dimensions.
-PerDim block_counts(const BlockArguments&);
+// How many blocks lie along each of x's dimensions, and the strides by which the kernels number them. That is
+// in x's own memory order, unless ranges are given, which are row-major.
+struct BlockGrid {
+  PerDim counts, strides;
+};
+BlockGrid block_grid(const BlockArguments&);
 
 // The codes, the scales, and the offsets, which are empty if the format has none.
 struct BlockQuantArguments : BlockArguments {

@@ -9,18 +9,23 @@ namespace {
 
 constexpr DType kFloat32[] = {DType::kFloat32};
 
+BlockGrid grid_of(const View& x, Sizes block, bool has_ranges) {
+  PerDim counts(x.rank());
+  for (int d = 0; d < x.rank(); ++d) counts[d] = block[d] == -1 ? x.sizes[d] > 0 : x.sizes[d] / block[d];
+  return {counts, has_ranges ? contiguous_strides(counts) : dense_strides(counts, x.result_order())};
+}
+
 // x, cut into a format's blocks. It holds the views that the planner points to.
 class Blocking {
  public:
   Blocking(Job& job, Op op, std::string_view name, const View& x, DTypes x_dtypes,
-           const CheckedFormat& format)
+           const CheckedFormat& format, bool has_ranges = false)
       : job_(job),
         x_(x),
         block_(format.block_of(x)),
         planner(job, op, name, x, x_dtypes, {}, Sizes(block_)),
-        counts_(counts_of(x, block_)),
-        strides_(contiguous_strides(counts_)),
-        each_block_{nullptr, DType::kFloat32, x.device, counts_, strides_} {
+        grid_(grid_of(x, block_, has_ranges)),
+        each_block_{nullptr, DType::kFloat32, x.device, grid_.counts, grid_.strides} {
     job.options = format.options;
     job.observation.groups = each_block_.size();
   }
@@ -33,7 +38,7 @@ class Blocking {
     planner.expect_dtype_of(name, *given, kFloat32);
     if (given->size() != each_block_.size() || !given->has_layout(contiguous_strides(given->sizes))) {
       planner.refuse(name, " has shape ", given->sizes, ", but must be contiguous, with a value for each of ",
-                     Sizes(counts_), " blocks");
+                     each_block_.sizes, " blocks");
     }
     if (given->device != x_.device)
       planner.refuse(name, " is on device ", given->device, ", but x is on ", x_.device);
@@ -45,7 +50,7 @@ class Blocking {
     if (given == nullptr) return planner.parameter(name, nullptr, {});
     View& view = stored_[slot_++] = *given;
     if (view.dtype == as_kernels_see(dtype)) view.dtype = dtype;
-    planner.expect_like(name, view, "the format's", dtype, counts_, x_.device);
+    planner.expect_like(name, view, "the format's", dtype, grid_.counts, x_.device);
     view.dtype = as_kernels_see(dtype);
     planner.parameter(name, &view, DTypes(&view.dtype, 1));
   }
@@ -60,12 +65,6 @@ class Blocking {
     if (given && g == g) planner.expect_scale("tensor_scale", *given, DType::kFloat32, ScaleUse::kDivisor);
   }
 
-  static PerDim counts_of(const View& x, Sizes block) {
-    PerDim counts(x.rank());
-    for (int d = 0; d < x.rank(); ++d) counts[d] = block[d] == -1 ? x.sizes[d] > 0 : x.sizes[d] / block[d];
-    return counts;
-  }
-
  private:
   Job& job_;
   const View& x_;
@@ -75,7 +74,7 @@ class Blocking {
   Planner planner;
 
  private:
-  PerDim counts_, strides_;
+  BlockGrid grid_;
   View each_block_, stored_[2];
   int slot_ = 0;
 };
@@ -89,7 +88,7 @@ Job rounding_job(Op op, std::string_view name, const BlockArguments& a, const Vi
   const Checks checks(name);
   const CheckedFormat format = format_for(checks, a.format, a.x);
   Job job;
-  Blocking blocking(job, op, name, a.x, dtypes::kFloatsWithCodes, format);
+  Blocking blocking(job, op, name, a.x, dtypes::kFloatsWithCodes, format, a.min_val);
   if (op == Op::kBlockQuant) job.set_result_dtype(format.code_dtype);
   job.blocks.scale_dtype = format.scale_dtype;
   job.blocks.offset_dtype = format.offset_dtype;
@@ -111,9 +110,9 @@ Job rounding_job(Op op, std::string_view name, const BlockArguments& a, const Vi
 
 }  // namespace
 
-PerDim block_counts(const BlockArguments& a) {
+BlockGrid block_grid(const BlockArguments& a) {
   const Checks checks("block_quant");
-  return Blocking::counts_of(a.x, format_for(checks, a.format, a.x).block_of(a.x));
+  return grid_of(a.x, format_for(checks, a.format, a.x).block_of(a.x), a.min_val);
 }
 
 Job make_job(const BlockQuantArguments& a) {

@@ -88,12 +88,17 @@ bool View::has_layout(Sizes other_strides) const {
   return true;
 }
 
-PerDim contiguous_strides(Sizes sizes) {
+PerDim dense_strides(Sizes sizes, const PerDim& order) {
   const int rank = static_cast<int>(sizes.size());
   PerDim strides(rank);
   int64_t stride = 1;
-  for (int d = rank - 1; d >= 0; stride *= std::max<int64_t>(sizes[d--], 1)) strides[d] = stride;
+  for (int i = rank - 1; i >= 0; stride *= std::max<int64_t>(sizes[order[i--]], 1))
+    strides[order[i]] = stride;
   return strides;
+}
+
+PerDim contiguous_strides(Sizes sizes) {
+  return dense_strides(sizes, row_major_order(static_cast<int>(sizes.size())));
 }
 
 }  // namespace qk

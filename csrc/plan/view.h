@@ -63,6 +63,8 @@ struct View {
   bool has_layout(Sizes other_strides) const;
 };
 
+// Of a dense tensor whose dimensions lie in this order, outermost first.
+PerDim dense_strides(Sizes sizes, const PerDim& order);
 PerDim contiguous_strides(Sizes sizes);
 
 }  // namespace qk

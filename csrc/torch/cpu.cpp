@@ -1,6 +1,6 @@
 // The CPU back end, on torch's threads.
 
-#include "core/block_job.h"
+#include "cpu/blocks.h"
 #include "cpu/pages.h"
 #include "cpu/run.h"
 #include "torch/backend.h"
@@ -25,7 +25,7 @@ void launch(const Job& job, Device, int64_t fresh_bytes) {
   cpu::run(job, {thread_count, parallel_for});
 }
 
-bool finds_tensor_scale(const Job& job) { return fused_run(job) != 0; }
+bool finds_tensor_scale(const Job& job) { return cpu::batched_rectangles(job).has_value(); }
 
 bool is_capturing(Device) { return false; }
 

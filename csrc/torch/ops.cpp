@@ -31,6 +31,11 @@ Tensor flat(int64_t size, DType dtype, const Tensor& x) {
   return x.empty(sizes, strides, dtype);
 }
 
+Tensor row_major(Tensor tensor) {
+  const PerDim strides = contiguous_strides(tensor.view().sizes);
+  return tensor.view().has_layout(strides) ? std::move(tensor) : tensor.copy_with_strides(strides);
+}
+
 Tensor mask_for(int64_t elements, const Tensor& x) {
   return flat(ceil_div(elements, kMaskBits), DType::kInt32, x);
 }
@@ -221,14 +226,14 @@ std::array<Tensor, 2> kernel(const plan::BlockFakeQuantWithMaskArguments& a) {
 std::array<Tensor, 3> kernel(const plan::BlockQuantArguments& a) {
   Job job = plan::make_job(a);
   const Tensor& x = tensor_of(a.x);
-  const PerDim counts = plan::block_counts(a), strides = contiguous_strides(counts);
+  const auto [counts, strides] = plan::block_grid(a);
   const DType offset_dtype = job.blocks.offset_dtype;
   Tensor scale = x.empty(counts, strides, job.blocks.scale_dtype);
   Tensor offset =
       offset_dtype == DType::kNone ? flat(0, DType::kFloat32, x) : x.empty(counts, strides, offset_dtype);
   job.blocks.scale = scale.mutable_data();
   job.blocks.offset = offset.mutable_data();
-  return {run_blocks(job, a), std::move(scale), std::move(offset)};
+  return {run_blocks(job, a), row_major(std::move(scale)), row_major(std::move(offset))};
 }
 
 Tensor kernel(const plan::BlockDequantArguments& a) {

@@ -26,7 +26,7 @@ HOT = [
     "fused_rows<float, true,",
     "fused_rows<qk::BFloat16, true,",
     "fused_rows<qk::Float16, true,",
-    "fused_runs<",
+    "fused_blocks<",
 ]
 READ_ONLY = ["range_chunks<float, 4,", "range_chunks<qk::BFloat16, 8,", "range_chunks<qk::Float16, 8,"]
 

@@ -138,6 +138,7 @@ CALLS = [
     ("block_fake_quant", lambda op: op(tensor(64, 40), "q4_0,block=32x1")),
     ("_block_fake_quant_with_mask", lambda op: op(tensor(40, 63), "int8_token")),
     ("block_quant", lambda op: op(tensor(40, 64), "mxfp8")),
+    ("block_quant", lambda op: op(tensor(64, 96).T, "q4_1")),
     ("block_quant", lambda op: op(tensor(40, 64), "float8_row", min_val=tensor(40), max_val=tensor(40))),
     (
         "block_dequant",

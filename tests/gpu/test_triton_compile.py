@@ -378,14 +378,34 @@ def test_ops_without_tensor_parameters(compiled, op):
     assert not slow_signs(kernel) | inexact_signs(kernel)
 
 
+def fused_kernel(compiled, x, format):
+    """Only a tensor scale may take another."""
+    masked = qk.FORMATS[format.partition(",")[0]].gradient == "masked"
+    *before, kernel = compiled(
+        OPS["_block_fake_quant_with_mask" if masked else "block_fake_quant"], x, format
+    )
+    assert len(before) == format.startswith("nvfp4")
+    assert not slow_signs(kernel) | inexact_signs(kernel)
+    return kernel.hash
+
+
 @pytest.mark.parametrize("name", qk.FORMATS)
 def test_a_named_format_is_one_wide_kernel(compiled, name):
-    op = OPS["_block_fake_quant_with_mask" if qk.FORMATS[name].gradient == "masked" else "block_fake_quant"]
-    launches = [compiled(op, on_device((rows, 4096), torch.bfloat16), name) for rows in (1, 33, 2**20)]
-    *before, kernel = launches[0]
-    assert len(before) == name.startswith("nvfp4")
-    assert not slow_signs(kernel) | inexact_signs(kernel)
-    assert len({each[-1].hash for each in launches}) == 1
+    inputs = [on_device((rows, 4096), torch.bfloat16) for rows in (1, 33, 2**20)]
+    assert len({fused_kernel(compiled, x, name) for x in inputs}) == 1
+
+
+@pytest.mark.parametrize("name", ["int4_group", "int4_weight_only", "nvfp4", "q4_0"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_transposed_weight_takes_one_wide_kernel(compiled, name, dtype):
+    inputs = [on_device(shape, dtype).T for shape in ((768, 3072), (2**20, 4096))]
+    assert len({fused_kernel(compiled, x, name) for x in inputs}) == 1
+
+
+@pytest.mark.parametrize("name", ["float8_row,block=128x128", "mxfp8,block=32x32", "int4_group,block=16x16"])
+def test_tiles_take_one_wide_kernel(compiled, name):
+    inputs = [on_device(shape, torch.bfloat16) for shape in ((768, 3072), (2**20, 4096))]
+    assert len({fused_kernel(compiled, x, name) for x in inputs}) == 1
 
 
 def block_round_trip(format, dtype):
@@ -398,6 +418,7 @@ FORMAT_CALLS = {
     "zero points": lambda: block_round_trip("int8_token", torch.float16),
     "columns": lambda: block_round_trip("q4_1,block=32x1", torch.float32),
     "tiles": lambda: block_round_trip("mxfp8,block=32x32", torch.bfloat16),
+    "narrow blocks": lambda: block_round_trip("q4_1,block=1x4", torch.float32),
     "short blocks": lambda: OPS["_block_fake_quant_with_mask"](on_device((4, 64)), "q4_0,block=1x16"),
     "pack": lambda: OPS["pack"](on_device((4, 13), torch.int8), 3),
     "unpack": lambda: OPS["unpack"](on_device((4, 16), torch.uint8), 4, "halves", dtype=torch.int8),

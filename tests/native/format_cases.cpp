@@ -27,12 +27,15 @@ std::string Case::format_name(const std::string& block) {
 }
 
 void Case::plan_blocks(Op op) {
-  // Half are runs, which the fused kernels take. The longest of those take a GPU several turns.
-  if (below(2)) {
-    blocks_ = {1, pick({16, 16, 32, 32, 32, 96, 128, 1152, 8224})};
-    sizes_ = {1 + below(blocks_[1] > 1000 ? 3 : 40)};
-    sizes_.push_back(blocks_[1] * (1 + below(blocks_[1] > 1000 ? 2 : 9)));
-    strides_ = dense_strides(sizes_, false);
+  // Most are rectangles, which the fused kernels take. The largest of those take a GPU several turns.
+  if (const int64_t kind = below(4); kind > 0) {
+    if (kind == 1) blocks_ = {1, pick({16, 16, 32, 32, 32, 96, 128, 1152, 8224})};
+    if (kind == 2) blocks_ = {pick({3, 16, 16, 32, 32, 32, 96, 128, 320}), 1};
+    if (kind == 3) blocks_ = {pick({2, 7, 16, 32, 128}), pick({16, 32, 96})};  // braces fix the order
+    const bool large = blocks_[0] > 1 || blocks_[1] > 1000;
+    sizes_ = {blocks_[0] * (1 + below(large ? 3 : 40))};
+    sizes_.push_back((kind == 2 ? 32 : blocks_[1]) * (1 + below(large ? 3 : 9)));
+    strides_ = dense_strides(sizes_, below(4) == 0);
   } else {
     for (const int64_t size : sizes_) {
       const int64_t block = pick({-1, 1, 1, 1, 2, 8, 16});

@@ -71,9 +71,10 @@ def decode():
     return lambda: [ops._decode(codes, *parameters, has_code)], codes.numel(), 5 + MASK
 
 
-def block_fake_quant(dtype, name):
+def block_fake_quant(dtype, name, transposed=False):
     """A tensor scale takes one more read. The geometry does not depend on the size, so 2M will do."""
-    x, format = torch.randn(512, 4096).to(dtype), qk.FORMATS[name]
+    x, format = torch.randn(512, 4096).to(dtype), qk.FORMATS[name.partition(",")[0]]
+    x = x.T if transposed else x
     masked = format.gradient == "masked"
 
     def call():
@@ -116,6 +117,13 @@ CALLS = {
     "float32 from codes, per tensor": decode,
     **{f"bfloat16 {name}": partial(block_fake_quant, BF16, name) for name in FORMATS},
     **{f"float32 {name}": partial(block_fake_quant, F32, name) for name in ("int4_weight_only", "nvfp4_ct")},
+    **{
+        f"bfloat16 {name}, transposed": partial(block_fake_quant, BF16, name, transposed=True)
+        for name in ("int4_group", "mxfp4", "nvfp4")
+    },
+    "float32 int4_group, transposed": partial(block_fake_quant, F32, "int4_group", transposed=True),
+    "bfloat16 float8, tiles of 128x128": partial(block_fake_quant, BF16, "float8_row,block=128x128"),
+    "bfloat16 nvfp4, tiles of 16x16": partial(block_fake_quant, BF16, "nvfp4,block=16x16"),
 }
 
 # Instructions for each byte. An H100 can issue about 11 for each that it moves, not all at the full rate.
@@ -129,4 +137,5 @@ CEILINGS = {
     "bfloat16 int4_weight_only": 10.2,
     "bfloat16 float8_row": 8.2,
     "bfloat16 nvfp4_ct": 7.8,
+    "bfloat16 float8, tiles of 128x128": 7.7,
 }
