@@ -122,6 +122,20 @@ def test_a_gradient_is_masked_in_place_only_if_asked():
     assert_same_bits(grad, expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("share", [0, 0.002, 0.05, 1])
+def test_masking_in_place_misses_no_step(backend, dtype, share):
+    """It skips the steps in which nothing is masked."""
+    x = (torch.rand(70_001) < share) * 1000.0
+    mask, grad = (
+        torch.ops.qk._fake_quant_with_mask(x, torch.tensor(1.0))[1],
+        torch.rand(x.shape).to(dtype) + 1,
+    )
+    expected = torch.where(x == 0, grad, 0)
+    in_place = shortcut("_straight_through", torch.ops.qk._straight_through, overwrites=True)
+    assert_same_bits(in_place(grad, mask, (1,)), expected)
+
+
 @pytest.mark.parametrize("make", [qk.FakeQuantize, lambda: partial(qk.fake_quant, scale=0.1)])
 def test_a_gradient_may_be_a_slice_of_zeros_that_have_no_storage(make):
     x = torch.ones(4, requires_grad=True)

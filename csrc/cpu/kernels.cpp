@@ -17,6 +17,10 @@ namespace {
 template <class Formula>
 inline constexpr bool kStreamsOutput = std::is_same_v<Formula, Dequant<Integers<float>, int32_t>>;
 
+// Whether a flagged element's result is the element itself.
+template <class Formula>
+inline constexpr bool kPassesOn = std::is_same_v<Formula, StraightThrough<typename Formula::In>>;
+
 template <class Formula>
 class FormulaKernel final : public Kernel {
   using In = typename Formula::In;
@@ -66,11 +70,13 @@ class FormulaKernel final : public Kernel {
       if constexpr (Summing<Formula>) {
         map_and_sum(formula, s, segment, begin, end, lookahead, params_at);
       } else {
-        for (int64_t step = begin; step < end; step += kStep) {
+        const auto take = [&](int64_t step) {
           prefetch_step(s, step + lookahead);
           if constexpr (Encoding<Formula>) prefetch_step(s.codes, DType::kUInt8, step + lookahead);
           map(formula, s, step, params_at);
-        }
+        };
+        if (kPassesOn<Formula> && s.out == s.x) begin = take_where_masked(s.mask, begin, end, take);
+        for (int64_t step = begin; step < end; step += kStep) take(step);
       }
     };
     if constexpr (kCase.looks_up) {  // the tile is one segment
@@ -80,6 +86,16 @@ class FormulaKernel final : public Kernel {
     } else {
       tables_.for_each_segment(segments, steps, run);
     }
+  }
+
+  // Skips the steps whose flags are all set, as nearly all of a weight's are. It looks at kLanes steps at a
+  // time, and returns where the rest begin.
+  static QK_INLINE int64_t take_where_masked(const uint32_t* mask, int64_t begin, int64_t end, auto take) {
+    for (; begin + kLanes * kStep <= end; begin += kLanes * kStep) {
+      uint32_t masked = to_bits(load(mask + begin / kMaskBits) < ~0u);
+      for (; masked; masked &= masked - 1) take(begin + __builtin_ctz(masked) * kStep);
+    }
+    return begin;
   }
 
   static QK_INLINE void map(const Formula& formula, const Streams& s, int64_t step, auto params_at) {
