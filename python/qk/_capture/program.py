@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import keyword
 import linecache
 import operator
 from collections.abc import Callable, Sequence
@@ -79,6 +80,30 @@ def _with_contexts(graph: fx.Graph) -> fx.Graph:
     return graph
 
 
+def _with_shared_scopes(graph: fx.Graph) -> fx.Graph:
+    """Looks each module on a path up once, since nn.Module's attributes are slow."""
+    scopes: dict[str, fx.Node] = {}
+
+    def look_up(path: str) -> fx.Node:
+        parent, _, name = path.rpartition(".")
+        return graph.call_function(getattr, (scope(parent), name)) if parent else graph.get_attr(name)
+
+    def scope(path: str) -> fx.Node:
+        if path not in scopes:
+            scopes[path] = look_up(path)
+        return scopes[path]
+
+    for node in list(graph.nodes):
+        with graph.inserting_before(node):
+            if node.op == "get_attr":
+                replace(node, look_up(node.target))
+            elif node.op == "call_module":
+                parent, _, name = node.target.rpartition(".")
+                if parent and name.isidentifier() and not keyword.iskeyword(name):
+                    replace(node, graph.call_method(name, (scope(parent), *node.args), node.kwargs))
+    return graph
+
+
 class Program:
     """`run(module, *inputs)` runs the graph, with its attributes and submodules taken from `module`."""
 
@@ -121,7 +146,7 @@ class Program:
 
     def __setstate__(self, steps: list[_Node]) -> None:
         self._steps = steps
-        code = _with_contexts(self.graph()).python_code("self")
+        code = _with_shared_scopes(_with_contexts(self.graph())).python_code("self")
         self.run = define("forward", code.src, code.globals)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Program:
