@@ -23,7 +23,7 @@ bool allowed = true;
 
 struct Hooks {
   py::object fallback, find_watchers, mark_changed;
-  bool overwrites;  // for _straight_through: nothing else holds the gradient, so it is masked in place
+  bool overwrites;  // nothing else holds the input, so the result takes its place
   py::object
       watchers;  // found at first use: pairs of a function, and what it gives while nothing is watching
 
@@ -103,9 +103,7 @@ py::object run(const Call<Arguments>& call, const Hooks& hooks) {
   if constexpr (Arguments::kSignature.has_out) {
     if (call.out) plan::expect_out(Arguments::kSignature.name, job, *call.out, tensor_arguments(a));
   }
-  const View* given = call.out                                             ? &*call.out
-                      : hooks.overwrites && job.op == Op::kStraightThrough ? &x
-                                                                           : nullptr;
+  const View* given = call.out ? &*call.out : hooks.overwrites ? &x : nullptr;
   Allocated result =
       given ? Allocated{py::reinterpret_borrow<py::object>(object_of(*given)), const_cast<void*>(given->data)}
             : empty_like(x, job.op == Op::kStraightThrough ? x.dtype : job.streams.out_dtype);

@@ -20,7 +20,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def shortcut(op: str, fallback: _Function, overwrites: bool = False) -> _Function:
-    """For code that torch.compile does not read. One that `overwrites` may mask a gradient in place."""
+    """For code that torch.compile does not read. One that `overwrites` may put the result in its input."""
     mark_changed = torch.autograd.graph.increment_version
     return cast(_Function, _C.shortcut(op, fallback, _torch.watchers, mark_changed, overwrites))
 

@@ -67,6 +67,21 @@ def saving_step(saver: Saver, x: Tensor, step: Step, state: State, enabled: Tens
     return saver.note(direct().attach(x, (y, rounding.mask)), rounding.decode, (), rounding.encoded)
 
 
+def overwriting_step(
+    saver: Saver, x: Tensor, step: Step, state: State, enabled: Tensor, dynamic: bool
+) -> Tensor:
+    """The same for an activation that nothing else reads. On the CPU, the result takes its memory."""
+    if not _has_codes(x, step.format, enabled):
+        return observe_and_fake_quant(x, step, state, enabled)
+    y, mask, *codes = direct().encode_in_place(
+        x.detach(), *state, enabled, x.requires_grad, *cached_options(step)
+    )
+    decode = partial(_decode, step.format, y.shape, y.stride(), y.dtype)
+    y = direct().attach(x, (y, mask))
+    _torch.increment_version((x, *state[:4]))  # so that autograd would object if it had saved x after all
+    return saver.note(y, decode, (), (*codes, *_in_use(state, dynamic)))
+
+
 def _has_codes(x: Tensor, format: AffineFormat, enabled: Tensor) -> bool:
     """A CUDA graph obeys the flag each time that it is replayed, so it must be ready for floats."""
     fits = x.dtype != torch.float64 and format.quant_max - format.quant_min < _MOST_CODES

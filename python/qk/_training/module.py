@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from qk import _qdq, _torch
 from qk._buffers import ExactBuffers
 from qk._training import fold, recompute
-from qk._training.codes import saving_step
+from qk._training.codes import overwriting_step, saving_step
 from qk._training.ddp import keep_ranges_local
 from qk._training.flags import set_flag
 from qk._training.saving import current_saver, is_ordinary
@@ -108,9 +108,14 @@ class FakeQuantModule(ExactBuffers):
     # The ways in which a call runs.
 
     def _run(
-        self, x: Tensor, relu: bool = False, observing: bool = True, clamp: tuple[float, float] | None = None
+        self,
+        x: Tensor,
+        relu: bool = False,
+        observing: bool = True,
+        clamp: tuple[float, float] | None = None,
+        owns_x: bool = False,
     ) -> Tensor:
-        """One call, which may add a hardtanh and a ReLU in front, or keep the observer out of it."""
+        """One call, which may add a hardtanh and a ReLU in front, keep the observer out, or overwrite x."""
         expect_floats(self, x)
         step = self._step_for(x)
         if clamp is not None:
@@ -138,7 +143,8 @@ class FakeQuantModule(ExactBuffers):
             keep_ranges_local()
             enabled: Any = self._buffers["fake_quant_enabled"]
             if saver:
-                return saving_step(saver, x, step, state, enabled, self._stages.rule.dynamic)
+                run = overwriting_step if owns_x else saving_step
+                return run(saver, x, step, state, enabled, self._stages.rule.dynamic)
             return observe_and_fake_quant(x, step, state, enabled)
         again = self._is_rounded_again()
         if self._stages.fused and _may_fuse():

@@ -184,6 +184,7 @@ class _Direct(NamedTuple):
     decode: Callable[..., Any]
     round: Callable[..., Any]
     mask_in_place: Callable[..., Any]
+    encode_in_place: Callable[..., Any]
     apply: Callable[..., Any]
     attach: Callable[..., Any]
 
@@ -193,8 +194,8 @@ def direct() -> _Direct:
     """A small tensor's step is mostly Python, so the fused path skips torch's wrappers."""
     names = "_observe_fake_quant", "_straight_through", "_observe_with_codes", "_decode", "gated_fake_quant"
     ops = [shortcut(name, _torch.direct_call(OPS[name].overload)) for name in names]
-    in_place = shortcut(names[1], ops[1], overwrites=True)
-    return _Direct(*ops, in_place, *map(_torch.direct_apply, (_Fused, _Attached)))  # type: ignore[call-arg]
+    in_place = [shortcut(names[i], ops[i], overwrites=True) for i in (1, 2)]
+    return _Direct(*ops, *in_place, *map(_torch.direct_apply, (_Fused, _Attached)))
 
 
 def fused_options(step: Step) -> tuple[Any, ...]:

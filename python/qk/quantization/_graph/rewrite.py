@@ -59,7 +59,7 @@ def rewrite(
         node.target = moves.BY_NAME.get(aten.name_of(node), node.target)
     if not copy.deployed:
         built_in = {path for planned, path in quantizers.items() if _is_built_in(planned)}
-        _mark_layer_inputs(copy.graph, built_in, {layer.path for layer in layers.values()})
+        _mark_owners(copy.graph, built_in, {layer.path for layer in layers.values()})
 
 
 def _is_built_in(planned: PlannedQuantizer) -> bool:
@@ -67,13 +67,19 @@ def _is_built_in(planned: PlannedQuantizer) -> bool:
     return planned.request.spec.fake_quantize_cls is FakeQuantizeImplBase
 
 
-def _mark_layer_inputs(graph: fx.Graph, quantizers: set[str], layers: set[str]) -> None:
-    """A quantizer whose result only a layer multiplies by gets a gradient that it may overwrite."""
+def _mark_owners(graph: fx.Graph, quantizers: set[str], layers: set[str]) -> None:
+    """A layer makes a new result, and a new gradient for its input. Their only reader may overwrite them."""
+
+    def is_layer(node: fx.Node) -> bool:
+        return node.op == "call_module" and node.target in layers
+
     for call in graph.find_nodes(op="call_module"):
-        if call.target in quantizers and len(call.users) == 1:
-            (reader,) = call.users
-            if reader.op == "call_module" and reader.target in layers and reader.args[2] is not call:
-                call.update_kwarg("_to_layer", True)
+        if call.target not in quantizers:
+            continue
+        if is_layer(source := call.args[0]) and len(source.users) == 1:
+            call.update_kwarg("_from_layer", True)
+        if len(call.users) == 1 and is_layer(reader := next(iter(call.users))) and reader.args[2] is not call:
+            call.update_kwarg("_to_layer", True)
 
 
 def _activation(node: fx.Node, clamps: bool) -> dict[str, Any]:

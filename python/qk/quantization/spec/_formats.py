@@ -93,10 +93,15 @@ class FormatQuantizer(FakeQuantizeImplBase):
         return block
 
     def _run(
-        self, x: Tensor, relu: bool = False, observing: bool = True, clamp: tuple[float, float] | None = None
+        self,
+        x: Tensor,
+        relu: bool = False,
+        observing: bool = True,
+        clamp: tuple[float, float] | None = None,
+        owns_x: bool = False,
     ) -> Tensor:
         if self._observes:
-            return super()._run(x, relu, observing, clamp)
+            return super()._run(x, relu, observing, clamp, owns_x)
         expect_floats(self, x)
         x = x if clamp is None else torch.nn.functional.hardtanh(x, *clamp)
         x, on = (

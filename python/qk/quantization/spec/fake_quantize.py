@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from qk import _torch
 from qk._ops.functions import fake_quant
 from qk._training import FakeQuantModule, FixedRule, State, Step, hosts, unobserved_range
-from qk._training.state import checked_entries
+from qk._training.state import checked_entries, expect_floats
 from qk._training.step import expect_own_gradient
 from qk.quantization.spec import _signature
 from qk.quantization.spec._coverage import DataRange, Interval, span
@@ -103,6 +103,7 @@ class FakeQuantizeImplBase(Registry, FakeQuantModule):
         relu: bool = False,
         observe: bool = True,
         clamp: tuple[float, float] | None = None,
+        _from_layer: bool = False,
         _to_layer: bool = False,
     ) -> Tensor:
         """For this call alone, a ReLU or a hardtanh may come first, and `observe=False` keeps the state."""
@@ -111,13 +112,17 @@ class FakeQuantizeImplBase(Registry, FakeQuantModule):
         keeps_latest = self._step.update == "latest" and not (self.is_weight or self.is_dynamic)
         if keeps_latest and isinstance(x, Tensor) and x.numel() == 0:
             observe = False  # the kernel would take an empty tensor's range to be [0, 0]
-        y = self._run(x, relu := relu or self.relu, observe, clamp)
+        relu = relu or self.relu
         if torch.compiler.is_compiling():
-            return y
-        if _to_layer and not _torch.has_hooks(self):  # a hook could keep the result, or its gradient
-            expect_own_gradient(y)
+            return self._run(x, relu, observe, clamp)
         if self._data_range and observe and not self._is_validating() and self._data_range.is_due():
+            expect_floats(self, x)
             self._data_range.note(x, self._step_for(x), relu, clamp)
+        # A hook could keep x, the result, or its gradient.
+        is_unseen = (_from_layer or _to_layer) and not _torch.has_hooks(self)
+        y = self._run(x, relu, observe, clamp, _from_layer and is_unseen)
+        if _to_layer and is_unseen:
+            expect_own_gradient(y)
         return y
 
     def _for_layer(self, x: Tensor) -> Tensor:

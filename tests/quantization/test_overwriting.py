@@ -1,9 +1,11 @@
-"""A gradient that a layer has just made for a quantizer is masked in place. No other may be."""
+"""A quantizer overwrites a result or a gradient that a layer has just made for it, and nothing else."""
+
+from copy import deepcopy
 
 import pytest
 import torch
 import torch.nn.functional as F
-from quantizer_support import both_modes, prepare, scheduled
+from quantizer_support import Function, both_modes, prepare, scheduled
 from saving_support import images, network, once, results_of
 from torch import nn
 
@@ -53,6 +55,60 @@ def test_a_hook_sees_the_gradient_before_the_mask(mode):
         prepared(x).backward(torch.randn(4, 8))
     assert [bool(grad.all()) for grad in seen] == [True, True]
     assert not x.grad.all()
+
+
+class Keeping(nn.BatchNorm1d):
+    def forward(self, x):
+        self.result = super().forward(x)
+        self.copy = self.result.detach().clone()
+        return self.result
+
+
+def with_norm(norm, x):
+    """A prepared layer, whose batch norm has been replaced."""
+    quantizer, prepared = prepare(
+        nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.ReLU()), "graph", None, x
+    )
+    setattr(prepared, "1", norm)
+    return quantizer, prepared
+
+
+def test_a_layers_result_is_rounded_in_place_unless_a_hook_could_see_it():
+    quantizer, prepared = with_norm(norm := Keeping(8), x := torch.randn(4, 8))
+    with quantizer.training_mode():
+        assert prepared(x).data_ptr() == norm.result.data_ptr()
+        for each in quantizer.quantizers().values():
+            each.register_forward_pre_hook(lambda module, args: None)
+        assert prepared(x).data_ptr() != norm.result.data_ptr()
+        assert torch.equal(norm.result, norm.copy)
+
+
+def test_a_result_that_autograd_has_saved_is_not_lost_in_silence():
+    class Squashing(nn.BatchNorm1d):
+        def forward(self, x):
+            return super().forward(x).tanh()
+
+    quantizer, prepared = with_norm(Squashing(8), x := torch.randn(4, 8))
+    with quantizer.training_mode(), pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        prepared(x).sum().backward()
+
+
+def test_a_result_with_another_reader_is_left_alone():
+    model = Function(lambda self, x: ((y := self.layer(x)) + y, y.sin()), layer=nn.Linear(8, 8))
+    nothing = {"op_input_spec": None, "op_state_spec": None, "op_output_spec": None}
+    config = ModuleQuantizerConfig(
+        op_input_spec=None,
+        op_output_spec=None,
+        op_type_config={"add": nothing | {"op_input_spec": {"*": CLIPPING}}},
+    )
+    x, results = torch.randn(4, 8), []
+    for save_codes in (True, False):
+        quantizer, prepared = prepare(deepcopy(model), "graph", config, x, save_codes=save_codes)
+        with quantizer.training_mode():
+            results.append(prepared(x))
+    (clipped, sines), (_, expected) = results
+    assert clipped.abs().max() < 0.21 < sines.abs().max()
+    assert_same_bits(sines, expected)
 
 
 class LearnedShift(nn.Module):
