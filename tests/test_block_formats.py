@@ -58,7 +58,7 @@ def test_any_format(kernel_backend, seed):
         ((3, 11008), (1, -1), (0, 1)),
         ((2, 40000), (1, -1), (0, 1)),
         ((300, 160), (1, 32), (0, 1)),  # several batches
-        ((64, 24), (32, 1), (1, 0)),  # runs in memory, but not in the order of the scales
+        ((64, 24), (32, 1), (1, 0)),  # runs in memory, whose scales are then reordered
         ((24, 64), (1, 32), (1, 0)),
         ((32, 64), (1, 32), (1, 0)),  # columns
         ((1120, 48), (1, 16), (1, 0)),  # a row takes several batches, and the last blocks have no pair

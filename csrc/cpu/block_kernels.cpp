@@ -82,14 +82,14 @@ QK_FLATTEN void round_batch(const Job& job, const Batch& batch) {
 
   const int count = batch.count, length = kParts > 1 ? kLanes : batch.width;
   const int64_t pitch = batch.pitch, last_row = batch.begin + (batch.height - 1) * pitch;
-  const int64_t next_batch = batch.to_next, soon = batch.height > 1 ? pitch : kBatchElements / 4;
+  const int64_t next_batch = batch.to_next, written_soon = batch.height > 1 ? pitch : kLookahead;
   [[maybe_unused]] uint32_t inside = 0;
   const auto x_at = [&](int64_t i) {
     prefetch_step(s.x, s.in_dtype, i + next_batch);
     return load_input<float>(s.x, s.in_dtype, i);
   };
   const auto finish = [&](int64_t i, Vec<float> t, const auto& p) {
-    prefetch_step(s.out, s.out_dtype, i + soon);
+    prefetch_step(s.out, s.out_dtype, i + written_soon);
     if constexpr (const auto y = formula.from_quotient(t, p); HasFlag<decltype(y)>) {
       if (s.mask) {
         const int lane = kLanes == kMaskBits ? 0 : uint64_t(i) % kMaskBits;
@@ -168,7 +168,7 @@ Loops loops_for(const Job& job, const Rectangles& blocks) {
 }
 
 // Choosing costs as much for one block as for kLanes, so longer runs go in longer batches. Memory is slow to
-// start on each row of a taller batch, so that has at least 256 elements in a row, and lies in L2.
+// start on each row of a taller batch, so its rows have 256 elements or more, even if it outgrows L2.
 QK_INLINE int blocks_in_batch(const Rectangles& blocks) {
   const int width = static_cast<int>(blocks.width);
   if (blocks.height == 1 && width > 1) {

@@ -98,8 +98,8 @@ __global__ void __launch_bounds__(kBlockThreads, kLeastResidentBlocks)
   using Result = std::conditional_t<kCodes, uint8_t, Stored>;
   const int parts = kParts > 0 ? kParts : a.parts, turns = kParts == 2 ? 1 : a.turns;
   const Strips& strips = a.strips;
-  const unsigned strip = unsigned(a.teams.index()),
-                 first_word = strips.first_word(at_most(strip, strips.count - 1));
+  const unsigned strip = unsigned(a.teams.index());
+  const unsigned first_word = strips.first_word(at_most(strip, strips.count - 1));
   Word<Stored> word;
   const auto load = [&](int turn) {
     const unsigned n = a.teams.lane() + turn * a.teams.lanes();
@@ -146,9 +146,8 @@ __global__ void __launch_bounds__(kBlockThreads, kLeastResidentBlocks)
 #pragma unroll 1
     for (int turn = 0; turn < turns; ++turn) {
       if (turn > 0) load(turn), flags = 0;
-      if (!bypass)
-        flags |=
-            round_units<(kParts > 0 ? Word<Stored>::kUnits : 1)>(formula, block, word, part * units, units);
+      constexpr int kUnroll = kParts > 0 ? Word<Stored>::kUnits : 1;
+      if (!bypass) flags |= round_units<kUnroll>(formula, block, word, part * units, units);
       if (part + 1 < parts) continue;
       if (a.columns) word.template transpose<Result>();
       word.template store<Result>(a.streams.out);

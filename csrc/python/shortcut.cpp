@@ -103,7 +103,8 @@ py::object run(const Call<Arguments>& call, const Hooks& hooks) {
   if constexpr (Arguments::kSignature.has_out) {
     if (call.out) plan::expect_out(Arguments::kSignature.name, job, *call.out, tensor_arguments(a));
   }
-  const View* given = call.out ? &*call.out : hooks.overwrites ? &x : nullptr;
+  const bool in_place = hooks.overwrites && size_of(job.streams.out_dtype) == size_of(x.dtype);
+  const View* given = call.out ? &*call.out : in_place ? &x : nullptr;
   Allocated result =
       given ? Allocated{py::reinterpret_borrow<py::object>(object_of(*given)), const_cast<void*>(given->data)}
             : empty_like(x, job.op == Op::kStraightThrough ? x.dtype : job.streams.out_dtype);

@@ -168,6 +168,14 @@ def test_keywords_and_nested_inputs_and_outputs():
             prepared(**{"x": x, "pair": pair, "power": 3, **changes})
 
 
+def test_a_child_may_be_called_self():
+    """As in BERT's attention."""
+    model = Function(lambda m, x: m.out(m.self(x)), out=nn.Linear(8, 8))
+    model.self = nn.Linear(8, 8)
+    x = torch.randn(2, 8)
+    assert Quantizer(model).prepare((x,))(x).shape == x.shape
+
+
 def test_it_shares_the_models_tensors_under_their_names(x):
     model = Small()
     model.features[1].eval()

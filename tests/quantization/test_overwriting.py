@@ -83,6 +83,17 @@ def test_a_layers_result_is_rounded_in_place_unless_a_hook_could_see_it():
         assert torch.equal(norm.result, norm.copy)
 
 
+@pytest.mark.parametrize("path", ["1", "_qk_layers.at_0"])
+@pytest.mark.filterwarnings("ignore:graph mode does not call")
+def test_a_hook_on_what_made_the_result_may_keep_it(path):
+    quantizer, prepared = with_norm(nn.BatchNorm1d(8), x := torch.randn(4, 8))
+    kept = []
+    prepared.get_submodule(path).register_forward_hook(lambda module, args, y: kept.extend([y, y.clone()]))
+    with quantizer.training_mode():
+        prepared(x)
+    assert torch.equal(*kept)
+
+
 def test_a_result_that_autograd_has_saved_is_not_lost_in_silence():
     class Squashing(nn.BatchNorm1d):
         def forward(self, x):

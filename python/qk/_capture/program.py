@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import keyword
 import linecache
 import operator
 from collections.abc import Callable, Sequence
@@ -86,7 +85,9 @@ def _with_shared_scopes(graph: fx.Graph) -> fx.Graph:
 
     def look_up(path: str) -> fx.Node:
         parent, _, name = path.rpartition(".")
-        return graph.call_function(getattr, (scope(parent), name)) if parent else graph.get_attr(name)
+        if parent:
+            return graph.call_function(getattr, (scope(parent), name))
+        return graph.create_node("get_attr", name, name="member")  # its own name may be "self"
 
     def scope(path: str) -> fx.Node:
         if path not in scopes:
@@ -99,7 +100,7 @@ def _with_shared_scopes(graph: fx.Graph) -> fx.Graph:
                 replace(node, look_up(node.target))
             elif node.op == "call_module":
                 parent, _, name = node.target.rpartition(".")
-                if parent and name.isidentifier() and not keyword.iskeyword(name):
+                if parent and name.isidentifier():
                     replace(node, graph.call_method(name, (scope(parent), *node.args), node.kwargs))
     return graph
 

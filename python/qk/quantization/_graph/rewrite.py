@@ -77,7 +77,10 @@ def _mark_owners(graph: fx.Graph, quantizers: set[str], layers: set[str]) -> Non
         if call.target not in quantizers:
             continue
         if is_layer(source := call.args[0]) and len(source.users) == 1:
-            call.update_kwarg("_from_layer", True)
+            norm = source.args[4]
+            with graph.inserting_before(call):
+                norms = [norm] if norm is not None and norm.op == "get_attr" else []
+                call.update_kwarg("_made_by", (graph.get_attr(source.target), *norms))
         if len(call.users) == 1 and is_layer(reader := next(iter(call.users))) and reader.args[2] is not call:
             call.update_kwarg("_to_layer", True)
 

@@ -103,7 +103,7 @@ class FakeQuantizeImplBase(Registry, FakeQuantModule):
         relu: bool = False,
         observe: bool = True,
         clamp: tuple[float, float] | None = None,
-        _from_layer: bool = False,
+        _made_by: tuple[nn.Module, ...] = (),
         _to_layer: bool = False,
     ) -> Tensor:
         """For this call alone, a ReLU or a hardtanh may come first, and `observe=False` keeps the state."""
@@ -119,8 +119,8 @@ class FakeQuantizeImplBase(Registry, FakeQuantModule):
             expect_floats(self, x)
             self._data_range.note(x, self._step_for(x), relu, clamp)
         # A hook could keep x, the result, or its gradient.
-        is_unseen = (_from_layer or _to_layer) and not _torch.has_hooks(self)
-        y = self._run(x, relu, observe, clamp, _from_layer and is_unseen)
+        is_unseen = bool(_made_by or _to_layer) and not any(map(_torch.has_hooks, (self, *_made_by)))
+        y = self._run(x, relu, observe, clamp, owns_x=is_unseen and bool(_made_by))
         if _to_layer and is_unseen:
             expect_own_gradient(y)
         return y
