@@ -43,6 +43,11 @@ auto visit_floats(DType dtype, Visitor visit) {
   return visit(double{});
 }
 
+// What a stored float is worked on as. The host cannot ask decode(): nvcc hides a device function's body from
+// it, and so deduces another type.
+template <class Stored>
+using RealOf = std::conditional_t<sizeof(Stored) == 8, double, float>;
+
 template <class Stored>
 __device__ __forceinline__ auto decode(Stored stored) {
   if constexpr (std::is_same_v<Stored, Float16>) {

@@ -44,7 +44,7 @@ struct Pass {
 template <class Stored, int kCount, bool kNearest>
 __global__ void __launch_bounds__(kBlockThreads, sizeof(Stored) == 8 ? 1 : kLeastResidentBlocks)
     sum_chunks(const __grid_constant__ Pass a) {
-  using Real = decltype(decode(Stored{}));
+  using Real = RealOf<Stored>;
   using Formula = Lsq<Integers<Real>>;
   using Member = Unit<Stored, kCount>;
   struct Loaded {

@@ -27,9 +27,6 @@ struct Rows {
   int units, turns;  // of a row
 };
 
-template <class Stored>
-using RealOf = decltype(decode(Stored{}));
-
 // A thread's part of a row. In each turn it holds kHeld units, a team apart.
 template <class Stored>
 class Fragment {
@@ -66,11 +63,12 @@ class Fragment {
 #pragma unroll
     for (int k = 0; k < kHeld; ++k) {
       if (!has(k)) continue;
+      const Unit<Stored> x = packed(held_[k]);
       RealOf<Stored> y[kCount];
       [[maybe_unused]] int32_t codes[kCount];
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        const auto result = formula(held_[k].at(i), p);
+        const auto result = formula(x.at(i), p);
         y[i] = result.value;
         flags.inside |= uint32_t{result.inside} << (k * kByteBits + i);
         if constexpr (Encoding<Formula>) {
@@ -102,6 +100,17 @@ class Fragment {
  private:
   static constexpr int kCount = kPerUnit<Stored>;
 
+  // The same unit, but one that the compiler cannot have unpacked while it found the range. That would take
+  // twice the registers.
+  static __device__ __forceinline__ Unit<Stored> packed(Unit<Stored> unit) {
+#ifdef __CUDA_ARCH__
+    if constexpr (sizeof(Stored) == 2) {
+      for (uint32_t& word : unit.words) asm volatile("" : "+r"(word));
+    }
+#endif
+    return unit;
+  }
+
   __device__ unsigned position(int k) const { return (turn_ * kHeld + k) * lanes_ + lane_; }
   __device__ bool has(int k) const { return position(k) < units_; }
   __device__ uint64_t unit(int k) const { return first_ + position(k); }
@@ -112,10 +121,9 @@ class Fragment {
   Unit<Stored> held_[kHeld] = {};
 };
 
-// kNearest says that the rounding is half_even, which takes a switch out of the loop. Codes need more
-// registers, and so leave room for one block fewer.
+// kNearest says that the rounding is half_even, which takes a switch out of the loop.
 template <class Stored, bool kNearest, template <class> class Form>
-__global__ void __launch_bounds__(kBlockThreads, kLeastResidentBlocks - Encoding<Form<Integers<float>>>)
+__global__ void __launch_bounds__(kBlockThreads, kLeastResidentBlocks)
     fused_rows(const __grid_constant__ Rows a) {
   using Formula = Form<Integers<RealOf<Stored>>>;
   const Observation& o = a.observation;
