@@ -105,7 +105,7 @@ OP_TESTS := $(filter-out $(addprefix tests/test_,bench_report.py cli.py docs.py 
 # `make test` runs every ISA, and the kernels know nothing of which torch calls them. The tests still
 # compare the kernels with the reference.
 ONE_ISA := --backends scalar
-TRITON_CODE_TESTS := tests/gpu/test_triton_compile.py tests/gpu/test_replay.py
+TRITON_CODE_TESTS := $(wildcard tests/gpu/test_triton_*.py) tests/gpu/test_replay.py
 IN_INTERPRETER := --backends triton-interpreter -m 'on_backend and not slow and not integration'
 
 $(CUDA_VENV)/requirements: tests/requirements.txt
@@ -131,12 +131,13 @@ OLDEST_VENV := build/venv-oldest
 
 $(OLDEST_VENV)/requirements:
 	$(PYTHON) -m venv $(OLDEST_VENV)
-	$(OLDEST_VENV)/bin/pip install -q --no-compile torch==2.11.0 triton==3.6.0 numpy pytest hypothesis
+	$(OLDEST_VENV)/bin/pip install -q --no-compile torch==2.11.0 triton==3.6.0 numpy pytest hypothesis pydantic PyYAML regex tqdm
 	touch $@
 
 test-oldest: $(OLDEST_VENV)/requirements $(CUDA_VENV)/qk
 	$(OLDEST_VENV)/bin/pip install -q --no-deps --force-reinstall build/wheel/*.whl
 	$(OLDEST_VENV)/bin/pytest -q $(ONE_ISA) $(OP_TESTS) $(TRITON_CODE_TESTS)
+	$(OLDEST_VENV)/bin/pytest -q $(ONE_ISA) tests/gpu/test_models.py -k 'not onnx and not language'
 	TRITON_INTERPRET=1 $(OLDEST_VENV)/bin/pytest -q $(IN_INTERPRETER) $(OP_TESTS)
 
 # --- The GPU back ends. Only gpu-check needs a GPU.

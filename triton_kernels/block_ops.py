@@ -1,7 +1,7 @@
 """Runs the block formats' ops.
 
-Most blocks take one kernel. Any others get their ranges from torch's reductions, which let NaN through and
-have no order, and are then rounded as any formula is.
+Blocks take one kernel, unless they are very large. Those get their ranges from torch's reductions, which let
+NaN through and have no order, and are then rounded as any formula is.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from torch import Tensor
 from qk._ops.backends.kernels import Outputs, as_bytes
 from qk._ops.plan import Call
 
-from .block_rectangles import rectangles_of, round_rectangles
+from .block_rectangles import Rectangles, round_rectangles, tiling_of
 from .blocks import (
     BLOCK_DEQUANT,
     BLOCK_FAKE_QUANT,
@@ -92,8 +92,8 @@ def round_blocks(call: Call, outputs: Outputs) -> None:
     if g is None and options.tensor_scale:
         g = find_tensor_scale(call, x.new_empty((), dtype=torch.float32))
     singles = single(call, g, 1.0), single(call, call.gate, 1)
-    if a["min_val"] is None and (blocks := rectangles_of(nest)):
-        return round_rectangles(call, outputs, blocks, formula, options, singles)
+    if a["min_val"] is None and (tiling := tiling_of(blocks := Rectangles.of(nest), call.job.size)):
+        return round_rectangles(call, outputs, blocks, tiling, formula, options, singles)
 
     ends = _find_ends(x, nest, options) if a["min_val"] is None else [a["min_val"], a["max_val"]]
     if outputs.scale is not None:

@@ -1,13 +1,16 @@
-"""Finds the scales of a block format and rounds to them in one kernel, for blocks that are rectangles.
+"""Finds the scales of a block format and rounds to them in one kernel.
 
-A program takes a few blocks that lie side by side, and goes over them twice, the second time in the cache.
-Its tile has three dimensions: rows, blocks, and the columns of a block.
+The tensor is a stack of *lines*, along which blocks lie side by side. A *panel* is the lines that hold one
+such row of blocks, and a program takes a few of those blocks. Its tile has three dimensions: rows, blocks,
+and the columns of a block. It holds them in registers, or reads tall blocks again from the cache.
 """
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
@@ -18,33 +21,53 @@ from qk._ops.plan import Call
 from .blocks import FormatOptions, store_block
 from .formula import Formula
 from .lanes import INF, INT32_MAX, as_float, bits_of
-from .launch import ceil_div, launch, tile_side
+from .launch import WARP_AREA, ceil_div, launch, tile_side, warps_for
 from .nest import Nest
 from .parameters import Parameter, read_single
+from .partition import IndexSpace, index_space, locate
 from .tile import MASK_BITS, flag_words, load, store
 from .words import Divisor, pack, pack_divisor, quotient, unpack
 
-_LARGEST = 2**14  # of a strip, so that the blocks in progress fit in the L2 cache
-_AREA = 2048  # of a tile
-_WIDTHS = (1, 16, 32, 128, 512, 2048)  # few, since each is compiled
+_LARGEST = 2**14  # of a tile, so that it fits in a program's registers
+_ENOUGH_PROGRAMS = 128  # to keep a GPU busy with tall blocks
+_FLAGS = 4096  # that one program packs
 
 
 class Rectangles(NamedTuple):
-    """As in csrc/core/block_job.h. A strip is the fewest blocks side by side that are whole words wide."""
+    """As in csrc/core/block_job.h. `rows` and `panels` are loops, as (extent, pitch in lines)."""
 
-    height: int
     width: int
     across: int
+    rows: tuple[tuple[int, int], ...]
+    panels: tuple[tuple[int, int], ...]
+
+    @classmethod
+    def of(cls, nest: Nest) -> Rectangles:
+        loops = list(nest)
+        width, across = (
+            loops.pop(0).extent if loops and (loops[0].strides[0] == 0) == within else 1
+            for within in (True, False)
+        )
+        rows, panels = (
+            tuple((o.extent, o.pitch // (width * across)) for o in loops if (o.strides[0] == 0) == within)
+            for within in (True, False)
+        )
+        return cls(width, across, rows, panels)
+
+    @property
+    def height(self) -> int:
+        return math.prod(extent for extent, _ in self.rows)
 
     @property
     def abreast(self) -> int:
-        return ceil_div(results.MASK_BITS, self.width)
+        """The fewest blocks side by side that are whole words of the mask wide, or 0 if none are."""
+        count = ceil_div(results.MASK_BITS, self.width)
+        return count if count * self.width % results.MASK_BITS == 0 and self.across % count == 0 else 0
 
 
 class _Panel(NamedTuple):
-    """The blocks that lie side by side with this program's."""
-
-    origin: tl.tensor
+    line: tl.tensor  # its first
+    rows: IndexSpace
     height: tl.tensor
     width: tl.tensor
     across: tl.tensor
@@ -54,50 +77,77 @@ class _Panel(NamedTuple):
 def _place(panel: _Panel, row: tl.tensor, block: tl.tensor, column: tl.tensor) -> tl.tuple:
     """The elements' indices, and which of them exist."""
     row, block, column = row[:, None, None], block[None, :, None], column[None, None, :]
-    index = (panel.origin + row * (panel.across * panel.width)) + (block * panel.width + column)
+    line = panel.line + locate(row.to(tl.int64), panel.rows)
+    index = line * (panel.across * panel.width) + (block * panel.width + column)
     return index, (row < panel.height) & (block < panel.across) & (column < panel.width)
 
 
 @triton.jit
-def _find_ends(
-    x: tl.tensor,
-    panel: _Panel,
-    block: tl.tensor,
-    OPTIONS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+def _load_rows(
+    x: tl.tensor, panel: _Panel, row: tl.tensor, block: tl.tensor, column: tl.tensor, OPTIONS: tl.constexpr
 ) -> tl.tuple:
-    """What `choose` needs of each block. As integers, magnitudes keep their order, with NaN on top."""
-    SHAPE: tl.constexpr = (ROWS, block.shape[0], COLUMNS)
-    low, high = tl.full(SHAPE, INF, tl.float32), tl.full(SHAPE, -INF, tl.float32)
-    most = tl.full(SHAPE, 0, tl.int64 if OPTIONS.rule == "signed_max" else tl.int32)
-    top = tl.full((), 0, tl.int32)
-    while top < panel.height:
-        left = tl.full((), 0, tl.int32)
-        while left < panel.width:
-            row, column = top + tl.arange(0, ROWS), left + tl.arange(0, COLUMNS)
-            index, valid = _place(panel, row, block, column)
-            values = load(x, index, valid)
-            if OPTIONS.spans:
-                ordered = tl.where(values < INF, values, INF)
-                low = tl.minimum(low, tl.where(valid, ordered, INF))
-                high = tl.maximum(high, tl.where(valid, ordered, -INF))
-            else:
-                key = bits_of(values) & INT32_MAX
-                if OPTIONS.rule == "signed_max":  # below the magnitude come how early it is, and its sign
-                    early = panel.height + panel.width - row[:, None, None] - column[None, None, :]
-                    key = key.to(tl.int64) << 32 | early << 1 | (bits_of(values) < 0).to(tl.int32)
-                most = tl.maximum(most, tl.where(valid, key, 0))
-            left += max(COLUMNS, MASK_BITS)
-        top += ROWS
+    """The elements, and each as a range of its own. As integers, magnitudes keep their order, NaN on top."""
+    index, valid = _place(panel, row, block, column)
+    values = load(x, index, valid)
+    if OPTIONS.spans:
+        ordered = tl.where(values < INF, values, INF)
+        return values, tl.where(valid, ordered, INF), tl.where(valid, ordered, -INF)
+    else:
+        key = bits_of(values) & INT32_MAX
+        if OPTIONS.rule == "signed_max":  # below the magnitude come how early it is, and its sign
+            early = panel.height + panel.width - row[:, None, None] - column[None, None, :]
+            key = key.to(tl.int64) << 32 | early << 1 | (bits_of(values) < 0).to(tl.int32)
+        return values, tl.where(valid, key, 0), tl.where(valid, key, 0)
 
+
+@triton.jit
+def _ends(low: tl.tensor, high: tl.tensor, OPTIONS: tl.constexpr) -> tl.tuple:
+    """What `choose` needs of each block."""
     if OPTIONS.spans:
         return tl.min(tl.min(low, 0), 1), tl.max(tl.max(high, 0), 1)
     else:
-        peak = tl.max(tl.max(most, 0), 1)
+        peak = tl.max(tl.max(high, 0), 1)
         if OPTIONS.rule == "signed_max":
-            peak = (peak >> 32 | peak << 31 & 1 << 31).to(tl.int32)
+            peak = (peak >> 32).to(tl.int32) | peak.to(tl.int32) << 31
         return as_float(peak), as_float(peak)
+
+
+@triton.jit
+def _words_of(flags: tl.tensor, ABREAST: tl.constexpr) -> tl.tensor:
+    """Narrow blocks are joined one dimension at a time. Triton 3.6 miscompiles a sum over two merged ones."""
+    ROWS: tl.constexpr = flags.shape[0]
+    BLOCKS: tl.constexpr = flags.shape[1]
+    COLUMNS: tl.constexpr = flags.shape[2]
+    if ABREAST == 1:
+        return tl.reshape(flag_words(flags), (ROWS, BLOCKS, COLUMNS // MASK_BITS))
+    else:
+        place = (tl.arange(0, BLOCKS) % ABREAST * COLUMNS)[None, :, None] + tl.arange(0, COLUMNS)[
+            None, None, :
+        ]
+        bits = tl.sum(flags.to(tl.int32) << place, 2)
+        return tl.sum(tl.reshape(bits, (ROWS, BLOCKS // ABREAST, ABREAST)), 2, keep_dims=True)
+
+
+@triton.jit
+def _store_rows(
+    result: tl.tensor,
+    mask: tl.tensor,
+    rounded: tl.tuple,
+    panel: _Panel,
+    row: tl.tensor,
+    first: tl.tensor,
+    ABREAST: tl.constexpr,
+) -> None:
+    y, inside = rounded
+    index, valid = _place(panel, row, first + tl.arange(0, y.shape[1]), tl.arange(0, y.shape[2]))
+    store(result, index, valid, y)
+    if mask is not None and ABREAST == 0:
+        store(mask, index, valid, inside)
+    elif mask is not None:
+        words = _words_of(inside, ABREAST)
+        strip, word = tl.arange(0, words.shape[1]), tl.arange(0, words.shape[2])
+        start, exists = _place(panel, row, first + strip * ABREAST, word * MASK_BITS)
+        tl.store(mask + start // MASK_BITS, words, exists)
 
 
 @triton.jit
@@ -108,9 +158,9 @@ def fused_blocks(
     scale: tl.tensor,
     offset: tl.tensor,
     singles: tl.tuple,
-    height: tl.tensor,
-    words: tl.tensor,
-    strips: tl.tensor,
+    sides: tl.tuple,
+    rows: IndexSpace,
+    panels: IndexSpace,
     programs: Divisor,
     PREPARE: tl.constexpr,
     APPLY: tl.constexpr,
@@ -118,69 +168,103 @@ def fused_blocks(
     ROWS: tl.constexpr,
     BLOCKS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    ABREAST: tl.constexpr,
+    HELD: tl.constexpr,
 ) -> None:
-    """A panel has `strips` and `programs`. A width in `words` proves that accesses are aligned."""
-    ABREAST: tl.constexpr = (MASK_BITS + COLUMNS - 1) // COLUMNS
-    width = tl.full((), COLUMNS, tl.int32) if ABREAST > 1 else unpack(words).to(tl.int32) * MASK_BITS
-    program, across = tl.program_id(0).to(tl.int64), unpack(strips) * ABREAST
-    if ROWS == 1:  # then the whole tensor is one row
-        rows, above = tl.full((), 1, tl.int32), tl.full((), 0, tl.int64)
+    """A panel has `programs`. Unless ABREAST is 0, `mask` has words and not a byte for each element."""
+    width, across = unpack(sides[0]).to(tl.int32), unpack(sides[1])
+    if ABREAST > 1:  # these change nothing, but prove that accesses are aligned
+        width, across = tl.full((), COLUMNS, tl.int32), across // ABREAST * ABREAST
+    elif ABREAST == 1:
+        width = width // MASK_BITS * MASK_BITS
+    elif COLUMNS == 1:
+        width = tl.full((), 1, tl.int32)
+    program = tl.program_id(0).to(tl.int64)
+    if ROWS == 1:  # then the whole tensor is one line
+        height, above = tl.full((), 1, tl.int32), tl.full((), 0, tl.int64)
     else:
-        rows, above = unpack(height).to(tl.int32), quotient(program, programs)
-    panel = _Panel(above * rows * across * width, rows, width, across)
+        height, above = unpack(rows.size).to(tl.int32), quotient(program, programs)
+    panel = _Panel(locate(above, panels), rows, height, width, across)
     first = (program - above * unpack(programs.number)) * BLOCKS
-    block = first + tl.arange(0, BLOCKS)
+    row, block, column = tl.arange(0, ROWS), first + tl.arange(0, BLOCKS), tl.arange(0, COLUMNS)
 
-    low, high = _find_ends(x, panel, block, OPTIONS, ROWS, COLUMNS)
+    held, low, high = _load_rows(x, panel, row, block, column, OPTIONS)
+    if not HELD:
+        top = tl.full((), ROWS, tl.int32)
+        while top < height:
+            more = _load_rows(x, panel, top + row, block, column, OPTIONS)
+            low, high, top = tl.minimum(low, more[1]), tl.maximum(high, more[2]), top + ROWS
+    low, high = _ends(low, high, OPTIONS)
     chosen = PREPARE((low, high, read_single(singles[0]), read_single(singles[1])), OPTIONS)
     if scale is not None:
         store_block(scale, offset, above * across + block, block < across, chosen, OPTIONS)
     fields = [field[None, :, None] if len(field.shape) > 0 else field for field in chosen]
 
-    top = tl.full((), 0, tl.int32)
-    while top < rows:
-        row, left = top + tl.arange(0, ROWS), tl.full((), 0, tl.int32)
-        while left < width:
-            index, valid = _place(panel, row, block, left + tl.arange(0, COLUMNS))
-            y, inside = APPLY((load(x, index, valid),), fields, OPTIONS)
-            store(result, index, valid, y)
-            if mask is not None:
-                strip, word = tl.arange(0, BLOCKS // ABREAST), tl.arange(0, COLUMNS * ABREAST // MASK_BITS)
-                start, exists = _place(panel, row, first + strip * ABREAST, left + word * MASK_BITS)
-                tl.store(mask + start // MASK_BITS, tl.reshape(flag_words(inside), start.shape), exists)
-            left += max(COLUMNS, MASK_BITS)
-        top += ROWS
+    if HELD:
+        _store_rows(result, mask, APPLY((held,), fields, OPTIONS), panel, row, first, ABREAST)
+    else:
+        top = tl.full((), 0, tl.int32)
+        while top < height:
+            again = _load_rows(x, panel, top + row, block, column, OPTIONS)[:1]
+            _store_rows(result, mask, APPLY(again, fields, OPTIONS), panel, top + row, first, ABREAST)
+            top += ROWS
 
 
-def rectangles_of(nest: Nest) -> Rectangles | None:
-    """The blocks, if they are whole words of the mask wide, or half of one, or one element."""
-    loops, word = list(nest), results.MASK_BITS
+@triton.jit
+def pack_flags(flags: tl.tensor, mask: tl.tensor, words: tl.tensor, FLAGS: tl.constexpr) -> None:
+    program, end = tl.program_id(0).to(tl.int64), unpack(words)
+    index, word = (
+        program * FLAGS + tl.arange(0, FLAGS),
+        program * (FLAGS // MASK_BITS) + tl.arange(0, FLAGS // MASK_BITS),
+    )
+    tl.store(mask + word, flag_words(tl.load(flags + index, index < end * MASK_BITS)), word < end)
 
-    def take(within: bool) -> int:
-        return loops.pop(0).extent if loops and (loops[0].strides[0] == 0) == within else 1
 
-    width, across, height, _ = map(take, (True, False, True, False))
-    blocks = Rectangles(height, width, across)
-    in_words = (width % word == 0 or width in (1, word // 2)) and across % blocks.abreast == 0
-    return blocks if in_words and not loops and height * width * blocks.abreast <= _LARGEST else None
+class Tiling(NamedTuple):
+    rows: int
+    blocks: int
+    columns: int
+    warps: int
+
+
+def tiling_of(blocks: Rectangles, size: int) -> Tiling | None:
+    """None if the blocks are too large for one program."""
+    rows, columns = triton.next_power_of_2(blocks.height), triton.next_power_of_2(blocks.width)
+    least = ceil_div(results.MASK_BITS, columns)
+    if rows * least * columns > _LARGEST:
+        rows = _LARGEST // (least * columns)
+        if rows < 2 or size // (blocks.height * least * blocks.width) < _ENOUGH_PROGRAMS:
+            return None
+    abreast = max(WARP_AREA // (rows * columns), least)
+    if rows > 1:  # a single line grows with the batch, which must not compile another kernel
+        abreast = min(abreast, triton.next_power_of_2(blocks.across))
+    warps = warps_for(rows * abreast * columns)
+    return Tiling(rows, tile_side(abreast, blocks.across, rows * columns), columns, warps)
 
 
 def round_rectangles(
     call: Call,
     outputs: Outputs,
     blocks: Rectangles,
+    tiling: Tiling,
     formula: Formula,
     options: FormatOptions,
     singles: tuple[Parameter, ...],
 ) -> None:
-    (x,), (height, width, across) = call.inputs, blocks
-    # Each thread that shares a block chooses its scale again, so a tile is flat unless it must be narrow.
-    rows = 1 if height == 1 else 2 if height <= 64 else 16
-    columns = max(each for each in _WIDTHS if each <= min(width, _AREA // rows))
-    abreast = tile_side(_AREA // rows // columns, across, rows * columns)
-    panels, programs = call.job.size // (height * width * across), ceil_div(across, abreast)
+    (x,), mask, size = call.inputs, outputs.mask, call.job.size
+    if mask is not None and not blocks.abreast:  # programs would share words
+        mask = x.new_empty(mask.numel() * results.MASK_BITS, dtype=torch.uint8)
+        mask[size:].zero_()
     result, scale = (each if each is None else as_bytes(each) for each in (outputs.result, outputs.scale))
-    arrays = x, result, outputs.mask, scale, outputs.offset, singles
-    sizes = map(pack, (height, ceil_div(width, results.MASK_BITS), across // blocks.abreast))
-    arguments = *arrays, *sizes, pack_divisor(programs), *formula, options, rows, abreast, columns
-    launch(fused_blocks, panels * programs, x.device, *arguments)
+    arrays = x, result, mask, scale, outputs.offset, singles
+    programs = ceil_div(blocks.across, tiling.blocks)
+    spaces = (index_space(loops, 1) for loops in (blocks.rows, blocks.panels))
+    geometry = (pack(blocks.width), pack(blocks.across)), *spaces, pack_divisor(programs)
+    constants = *formula, options, *tiling[:3], blocks.abreast, tiling.rows >= blocks.height
+    panels = size // (blocks.height * blocks.width * blocks.across)
+    launch(fused_blocks, panels * programs, x.device, *arrays, *geometry, *constants, warps=tiling.warps)
+    if mask is not None and outputs.mask is not None and not blocks.abreast:
+        each = tile_side(_FLAGS, size)
+        launch(
+            pack_flags, ceil_div(size, each), x.device, mask, outputs.mask, pack(outputs.mask.numel()), each
+        )

@@ -13,7 +13,7 @@ from qk._ops.plan import Call, dtype_name
 
 from . import minifloats
 from .formula import Formula
-from .lanes import INF, as_float, bits_of, divide, narrow, widen, with_sign_of
+from .lanes import INF, as_float, bits_of, clamp_keeping_nan, divide, narrow, widen, with_sign_of
 from .minifloats import Minifloat
 from .rounding import round_float
 
@@ -41,6 +41,7 @@ class FormatOptions:
     min_scale: int
     carry: int
     top_exponent: int
+    gated: bool
     e4m3: Minifloat = _E4M3  # the type of some scales
 
     @property
@@ -80,6 +81,7 @@ def format_options(call: Call) -> FormatOptions:
         _bits(min_scale),
         carry,
         top_exponent,
+        call.gate is not None,
     )
 
 
@@ -116,10 +118,7 @@ def _in_storage(value: tl.tensor, OPTIONS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _clamp(value: tl.tensor, OPTIONS: tl.constexpr) -> tl.tensor:
-    """NaN stays NaN."""
-    return tl.where(
-        value < OPTIONS.lowest, OPTIONS.lowest, tl.where(value > OPTIONS.highest, OPTIONS.highest, value)
-    )
+    return clamp_keeping_nan(value, OPTIONS.lowest, OPTIONS.highest)
 
 
 @triton.jit
@@ -240,7 +239,9 @@ def _restore(
 def _fake_quant(inputs: tl.tuple, fields: tl.tuple, OPTIONS: tl.constexpr) -> tl.tuple:
     q, inside = _level(inputs[0], fields, OPTIONS)
     y = _restore(q, fields[1], fields[2], fields[4], OPTIONS)
-    return tl.where(fields[7], y, inputs[0]), inside | ~fields[7]
+    if OPTIONS.gated:
+        y, inside = tl.where(fields[7], y, inputs[0]), inside | ~fields[7]
+    return y, inside
 
 
 @triton.jit

@@ -5,6 +5,9 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from .launch import INTERPRETED
+
+ON_GPU = tl.constexpr(not INTERPRETED)
 INT32_MIN = tl.constexpr(-(2**31))
 INT32_MAX = tl.constexpr(2**31 - 1)
 INF = tl.constexpr(float("inf"))
@@ -37,7 +40,7 @@ def widen(stored: tl.tensor) -> tl.tensor:
 @triton.jit
 def narrow(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Floats round to nearest even, and integers keep their low bits."""
-    if dtype == tl.bfloat16:  # by hand, since the interpreter truncates
+    if dtype == tl.bfloat16 and not ON_GPU:  # by hand, since the interpreter truncates
         bits = value.to(tl.uint32, bitcast=True)
         # Adding just under one half, plus the last bit kept, carries exactly when nearest-even rounds up.
         rounded = wrapping_add(bits, 0x7FFF + (bits >> 16 & 1)) >> 16
@@ -55,6 +58,14 @@ def wrapping_add(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 def clamp(value: tl.tensor, lowest: tl.tensor, highest: tl.tensor) -> tl.tensor:
     """What becomes of NaN depends on Triton's version, so a caller that can meet one must say."""
     return tl.minimum(tl.maximum(value, lowest), highest)
+
+
+@triton.jit
+def clamp_keeping_nan(value: tl.tensor, lowest: tl.tensor, highest: tl.tensor) -> tl.tensor:
+    if ON_GPU:
+        return tl.minimum(tl.maximum(value, lowest, tl.PropagateNan.ALL), highest, tl.PropagateNan.ALL)
+    else:
+        return tl.where(value == value, clamp(value, lowest, highest), value)
 
 
 @triton.jit

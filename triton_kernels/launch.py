@@ -15,6 +15,8 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 # By default Triton fuses a product into the next sum, and its floor and ceil flush subnormals.
 EXACT = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 
+WARP_AREA = 1024
+
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
@@ -26,7 +28,12 @@ def tile_side(side: int, length: int, other_side: int = 1) -> int:
     return max(side, min(triton.next_power_of_2(length) // 2, longest)) if INTERPRETED else side
 
 
-def launch(kernel: Any, programs: int, device: torch.device, *arguments: object) -> None:
+def warps_for(area: int) -> int:
+    """For a tile that is reduced. A lone warp does that quickest, so a thread takes 32 elements."""
+    return min(ceil_div(area, WARP_AREA), 16)
+
+
+def launch(kernel: Any, programs: int, device: torch.device, *arguments: object, warps: int = 4) -> None:
     """Queues the kernel on the device's current stream."""
     with ExitStack() as stack:
         if device.type == "cuda":
@@ -35,5 +42,5 @@ def launch(kernel: Any, programs: int, device: torch.device, *arguments: object)
             import numpy  # only the interpreter needs it
 
             stack.enter_context(numpy.errstate(all="ignore"))  # infinities and NaNs are ordinary values here
-        compiled = kernel[(programs,)](*arguments, **EXACT)
+        compiled = kernel[(programs,)](*arguments, num_warps=warps, **EXACT)
         note_launch(lambda: compiled[programs, 1, 1], arguments)

@@ -18,13 +18,22 @@ from .launch import INTERPRETED, ceil_div, launch, tile_side
 from .nest import Nest, coordinate, offset
 from .observer import Observer, ends_of, observer_of, step
 from .parameters import Parameter, axes_and_strides, read_single
-from .partition import ENOUGH_PROGRAMS, Partition, Tiles, blocks_of, partition_of, place_members, share_of
+from .partition import (
+    ENOUGH_PROGRAMS,
+    Partition,
+    Tiles,
+    blocks_of,
+    in_packs,
+    partition_of,
+    place_members,
+    share_of,
+)
 from .tile import load
 from .words import pack, unpack
 
 _STRETCH = 4096  # of a whole tensor, in one turn
-_PACK = 8  # elements that are one 16-byte access in the narrowest dtype
-_TILES = {1: Tiles(long=(1, 512), short=(32, 32)), _PACK: Tiles(long=(1, 256), short=(8, 32))}
+_OF_ELEMENTS = Tiles(long=(1, 512), short=(32, 32), few=(32, 32))
+_OF_PACKS = Tiles(long=(1, 256), short=(8, 32), few=(64, 4))
 _GROUPS = 128
 
 
@@ -117,20 +126,16 @@ def _observe_tensor(x: Tensor, observer: Observer, options: Options) -> None:
 
 
 def _of_groups(x: Tensor, observer: Observer, nest: Nest) -> Tensor:
-    (inner, *outer), (run, *blocks) = nest, blocks_of(nest, 0)
-    size = _PACK if inner.extent % _PACK == 0 and (run == 1 or run % _PACK == 0) else 1
-    in_packs = (
-        inner._replace(extent=inner.extent // size),
-        *(loop._replace(pitch=loop.pitch // size) for loop in outer),
-    )
+    blocks = blocks_of(nest, 0)
+    packs, shared, size = in_packs(nest, blocks)
     partition, owner_tiles, slices, shape = partition_of(
-        in_packs, (ceil_div(run, size), *blocks), _TILES[size]
+        packs, shared, _OF_PACKS if size > 1 else _OF_ELEMENTS
     )
 
     groups, (axes, strides) = observer.state[0].numel(), axes_and_strides(nest)
     ranges = observer.state[0].new_empty(slices, 2, groups)
     arguments = x, ranges, observer.enabled, pack(groups), axes, strides[0], partition
-    launch(group_ranges, owner_tiles * slices, x.device, *arguments, *shape, size, run == 1)
+    launch(group_ranges, owner_tiles * slices, x.device, *arguments, *shape, size, blocks[0] == 1)
     return ranges
 
 

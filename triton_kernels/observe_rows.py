@@ -1,7 +1,7 @@
 """Observes and fake-quantizes rows (channels of a weight, tokens, blocks) in one kernel.
 
-A program takes a few rows and goes along them twice, the second time in the cache. Rows are whole words of
-the mask, which also proves to Triton that their accesses are aligned.
+A program holds a few whole rows in registers, so each is read once. Rows are whole words of the mask, which
+also proves to Triton that their accesses are aligned.
 """
 
 from __future__ import annotations
@@ -14,8 +14,7 @@ from qk._ops.backends.kernels import Outputs
 from qk._ops.plan import Call
 
 from .formula import Options
-from .lanes import INF
-from .launch import ceil_div, launch, tile_side
+from .launch import WARP_AREA, ceil_div, launch, tile_side, warps_for
 from .nest import Nest
 from .observer import Observer, ends_of, observer_of, step
 from .parameters import read_single
@@ -24,9 +23,7 @@ from .tile import MASK_BITS, load, store, store_row_flags
 from .training import form_of_fake_quant
 from .words import pack, unpack
 
-_AREA = 2048  # of a tile
-_WIDTHS = (32, 128, 512, 2048)  # few, since each is compiled
-_LONGEST = 2**14  # so that the rows in progress fit in the L2 cache
+_LONGEST = 2**14  # that a program's registers hold
 
 
 @triton.jit
@@ -47,17 +44,11 @@ def fused_rows(
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     exists, words = row < unpack(rows), unpack(row_words).to(tl.int32)
-    length, columns = words * MASK_BITS, tl.arange(0, COLUMNS)[None, :]
-    first = row[:, None] * words * MASK_BITS
+    length, column = words * MASK_BITS, tl.arange(0, COLUMNS)[None, :]
+    first, valid = row[:, None] * words * MASK_BITS, exists[:, None] & (column < length)
 
-    low, high = tl.full((ROWS, COLUMNS), INF, tl.float32), tl.full((ROWS, COLUMNS), -INF, tl.float32)
-    start = tl.where(read_single(observer.enabled) != 0, 0, length)
-    while start < length:
-        column = tl.multiple_of(start, MASK_BITS) + columns
-        valid = exists[:, None] & (column < length)
-        ends = ends_of(load(x, first + column, valid), valid)
-        low, high = tl.minimum(low, ends[0]), tl.maximum(high, ends[1])
-        start += COLUMNS
+    held = load(x, first + column, valid)
+    low, high = ends_of(held, valid)
     scale, zero_point = step(observer, row, exists, tl.min(low, 1), tl.max(high, 1), OPTIONS)
 
     if result is not None:
@@ -66,19 +57,13 @@ def fused_rows(
             values += (others[i],)  # type: ignore[assignment]
         if observer.gain is not None:
             values += (tl.load(observer.gain + row, exists)[:, None],)  # type: ignore[assignment]
-        fields = prepare_fake_quant(values, OPTIONS)
-        start = tl.full((), 0, tl.int32)
-        while start < length:
-            column = start + columns
-            valid = exists[:, None] & (column < length)
-            y = APPLY((load(x, first + column, valid),), fields, OPTIONS)
-            store(result, first + column, valid, y[0])
-            if mask is not None:
-                store_row_flags(mask, y[1], first + start, exists, length - start)
-            if codes is not None:
-                store(codes, first + column, valid, y[2])
-                store_row_flags(has_code, y[3], first + start, exists, length - start)
-            start += COLUMNS
+        y = APPLY((held,), prepare_fake_quant(values, OPTIONS), OPTIONS)
+        store(result, first + column, valid, y[0])
+        if mask is not None:
+            store_row_flags(mask, y[1], first, exists, length)
+        if codes is not None:
+            store(codes, first + column, valid, y[2])
+            store_row_flags(has_code, y[3], first, exists, length)
 
 
 def has_rows(nest: Nest) -> bool:
@@ -91,10 +76,18 @@ def has_rows(nest: Nest) -> bool:
 
 def observe_rows(call: Call, nest: Nest, outputs: Outputs, options: Options) -> None:
     (x,), (length, rows) = call.inputs, (loop.extent for loop in nest)
-    columns = max(width for width in _WIDTHS if width <= length)
-    tile_rows = tile_side(_AREA // columns, rows, columns)
+    columns = triton.next_power_of_2(length)
+    tile_rows = tile_side(ceil_div(WARP_AREA, columns), rows, columns)
     written = outputs.result, outputs.mask, outputs.codes, outputs.has_code
     arguments = x, *written, observer_of(call), bounds_and_gate(call)
     sizes = pack(rows), pack(length // results.MASK_BITS)
     constants = form_of_fake_quant(call, outputs).apply, options, tile_rows, columns
-    launch(fused_rows, ceil_div(rows, tile_rows), x.device, *arguments, *sizes, *constants)
+    launch(
+        fused_rows,
+        ceil_div(rows, tile_rows),
+        x.device,
+        *arguments,
+        *sizes,
+        *constants,
+        warps=warps_for(columns),
+    )

@@ -19,7 +19,9 @@ from .nest import Axis, Nest, coordinate, offset
 from .words import Divisor, pack, pack_divisor, quotient, remainder, unpack
 
 ENOUGH_PROGRAMS = 2048
+PACK_SIZE = 8  # elements that are one 16-byte access in the narrowest dtype
 _LONG = 256  # members in a stretch of memory, from which a tile has just one owner
+_FEW = 4  # and up to which it has the most
 _LEAST_SLICE = 128  # members, so that the partial results take a bit per element at most
 
 
@@ -60,7 +62,7 @@ class Share(NamedTuple):
 
 
 @triton.jit
-def _locate(number: tl.tensor, space: IndexSpace) -> tl.tensor:
+def locate(number: tl.tensor, space: IndexSpace) -> tl.tensor:
     return offset([coordinate(number, axis) for axis in space.axes], space.pitches)
 
 
@@ -82,7 +84,7 @@ def share_of(partition: Partition, OWNERS: tl.constexpr, MEMBER_AXIS: tl.constex
     return Share(
         owner,
         owner < unpack(partition.owners.size),
-        _locate(owner, partition.owners),
+        locate(owner, partition.owners),
         slice_number,
         start,
         end,
@@ -96,10 +98,10 @@ def place_members(partition: Partition, share: Share, member: tl.tensor) -> tl.t
     present = [_is_present(share.owner, member, loop) for loop in partition.short_blocks]
     for i in tl.static_range(len(present)):
         valid &= present[i]
-    return share.first + _locate(member, partition.members), valid
+    return share.first + locate(member, partition.members), valid
 
 
-def _index_space(dimensions: Sequence[tuple[int, int]], least_rank: int) -> IndexSpace:
+def index_space(dimensions: Sequence[tuple[int, int]], least_rank: int) -> IndexSpace:
     """From (extent, pitch) pairs, innermost first. Padding makes a batch of 1 look like any other."""
     dimensions = [*dimensions, *[(1, 0)] * (least_rank - len(dimensions))]
     axes, count = [], 1
@@ -116,10 +118,19 @@ def blocks_of(nest: Nest, p: int) -> tuple[int, ...]:
 
 
 class Tiles(NamedTuple):
-    """Owners and members in a tile, for long and for short stretches of members."""
+    """Owners and members in a tile, for long and for short stretches of members, and for the shortest."""
 
     long: tuple[int, int]
     short: tuple[int, int]
+    few: tuple[int, int]
+
+
+def in_packs(nest: Nest, blocks: tuple[int, ...]) -> tuple[Nest, tuple[int, ...], int]:
+    """Both counted in packs, and a pack's size. Its elements have one owner, or each another."""
+    (inner, *outer), run = nest, blocks[0]
+    size = PACK_SIZE if inner.extent % PACK_SIZE == 0 and (run == 1 or run % PACK_SIZE == 0) else 1
+    loops = inner._replace(extent=inner.extent // size), *(o._replace(pitch=o.pitch // size) for o in outer)
+    return loops, (ceil_div(run, size), *blocks[1:]), size
 
 
 @lru_cache(maxsize=1024)
@@ -137,13 +148,19 @@ def partition_of(
             owners.append((ceil_div(loop.extent, block), block * loop.pitch))
         if block > 1:
             members.append((block, loop.pitch))
-    owner_space, member_space = _index_space(owners, 1), _index_space(members, 2 if owners else 1)
+    owner_space, member_space = index_space(owners, 1), index_space(members, 2 if owners else 1)
     short_blocks = tuple(
         ShortBlock(owner_space.axes[o], member_space.axes[m], *rest) for o, m, *rest in short
     )
 
     counts = math.prod(extent for extent, _ in owners), math.prod(blocks)
-    tile = tiles.long if not owners or blocks[0] >= _LONG else tiles.short
+    tile = (
+        tiles.long
+        if not owners or blocks[0] >= _LONG
+        else tiles.few
+        if 1 < blocks[0] <= _FEW
+        else tiles.short
+    )
     tile_owners, tile_members = map(tile_side, tile, counts)
     # Neighbours in memory go along the tile's last axis, so that a warp's accesses coalesce.
     member_axis = int(not owners or blocks[0] > 1)

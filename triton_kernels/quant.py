@@ -9,7 +9,7 @@ from qk._ops.plan import Call
 
 from . import minifloats
 from .formula import Formula
-from .lanes import clamp, divide
+from .lanes import clamp, clamp_keeping_nan, divide
 from .parameters import Parameter, by_value, single
 from .rounding import round_float
 
@@ -26,6 +26,19 @@ def over_scale(x: tl.tensor, factor: tl.tensor, OPTIONS: tl.constexpr) -> tl.ten
 
 
 @triton.jit
+def _before_rounding(x: tl.tensor, factor: tl.tensor, OPTIONS: tl.constexpr) -> tl.tensor:
+    """The same for a t that is only rounded, with no zero to divide. csrc/core/quant.h gives the reason."""
+    if (
+        OPTIONS.divide
+        and OPTIONS.rounding == "half_even"
+        and OPTIONS.floats is None
+        and x.dtype == tl.float32
+    ):
+        x += factor * 2.0**-30
+    return over_scale(x, factor, OPTIONS)
+
+
+@triton.jit
 def _prepare_quant(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tuple:
     scale, zero_point, lowest, highest = values
     return _factor(scale.to(OPTIONS.real), OPTIONS), zero_point.to(tl.int32), lowest, highest
@@ -34,7 +47,7 @@ def _prepare_quant(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tuple:
 @triton.jit
 def _quant(inputs: tl.tuple, fields: tl.tuple, OPTIONS: tl.constexpr) -> tl.tuple:
     factor, zero_point, lowest, highest = fields
-    t = over_scale(inputs[0], factor, OPTIONS)
+    t = _before_rounding(inputs[0], factor, OPTIONS)
     if OPTIONS.floats is not None:
         TYPE: tl.constexpr = OPTIONS.floats
         return minifloats.code_of(t, TYPE), True
@@ -86,7 +99,7 @@ def prepare_fake_quant(values: tl.tuple, OPTIONS: tl.constexpr) -> tl.tuple:
 @triton.jit
 def activate(x: tl.tensor, fields: tl.tuple, OPTIONS: tl.constexpr) -> tl.tensor:
     if OPTIONS.clamps:  # the sum makes -0 into +0
-        return tl.where(x < fields[6], fields[6], tl.where(x > fields[7], fields[7], x)) + 0.0
+        return clamp_keeping_nan(x, fields[6], fields[7]) + 0.0
     else:
         return tl.where(x <= 0, 0.0, x) if OPTIONS.relu else x
 
@@ -118,15 +131,15 @@ def count_steps(t: tl.tensor, fields: tl.tuple, OPTIONS: tl.constexpr) -> tl.tup
     else:
         zero_point, lowest, highest = fields[2:5]
         level = round_float(t, OPTIONS.rounding) + zero_point
-        clamped = clamp(level, lowest, highest)
-        return tl.where(t == t, clamped - zero_point, t), clamped == level
+        clamped = clamp_keeping_nan(level, lowest, highest)
+        return clamped - zero_point, clamped == level
 
 
 @triton.jit
 def fake_quant_and_steps(x: tl.tensor, fields: tl.tuple, OPTIONS: tl.constexpr) -> tl.tuple:
     factor, scale = fields[:2]
     activated = activate(x, fields, OPTIONS)
-    steps, inside = count_steps(over_scale(activated, factor, OPTIONS), fields, OPTIONS)
+    steps, inside = count_steps(_before_rounding(activated, factor, OPTIONS), fields, OPTIONS)
     return gated(steps * scale, activated, fields, OPTIONS), passes(x, inside, fields, OPTIONS), steps
 
 

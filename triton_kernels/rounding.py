@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
-from .lanes import with_sign_of
+from .lanes import ON_GPU, with_sign_of
 
 
 @triton.jit
@@ -17,8 +18,10 @@ def _half_up(t: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def round_float(t: tl.tensor, MODE: tl.constexpr) -> tl.tensor:
-    if MODE == "half_even":
-        # Floats from WHOLE up have no fraction, so adding it rounds a smaller one to even.
+    if MODE == "half_even" and ON_GPU:
+        return libdevice.rint(t)
+    elif MODE == "half_even":
+        # The interpreter has no rint. Floats from WHOLE up have no fraction, so adding it rounds one to even.
         WHOLE: tl.constexpr = 2.0**t.dtype.fp_mantissa_width
         magnitude = tl.abs(t)
         return tl.where(magnitude < WHOLE, with_sign_of(t, magnitude + WHOLE - WHOLE), t)

@@ -1,100 +1,31 @@
-"""Compiles the Triton back end's launches for an H100, with no GPU or driver, and reads the code.
-
-Triton's own JIT specializes and compiles each launch, and stops just before it would start it.
-"""
+"""What Triton compiles for the affine ops and the observer."""
 
 import re
-import subprocess
+from types import SimpleNamespace
 
 import pytest
 import torch
+import triton
+import triton.language as tl
+from qk.triton_kernels import run
+from qk.triton_kernels.launch import EXACT
 
-import qk
 from qk._ops import table
-from qk._ops.backends import interpreting_triton
-from qk._ops.backends.kernels import Outputs, kernels
+from qk._ops.backends.kernels import Outputs
 from qk._ops.plan import plan
 from qk._ops.results import empty_mask
 from qk.ascend import DeqScale
-
-triton = pytest.importorskip("triton")
-if interpreting_triton():
-    pytest.skip("Triton cannot compile in a process that has TRITON_INTERPRET", allow_module_level=True)
-
-import triton.language as tl  # noqa: E402
-from qk.triton_kernels import run  # noqa: E402
-from qk.triton_kernels.launch import EXACT  # noqa: E402
-
-from absent_gpu import h100  # noqa: E402
-
-OPS = kernels(run)
-
-
-@pytest.fixture(scope="module")
-def cache(tmp_path_factory):
-    return tmp_path_factory.mktemp("triton")
-
-
-@pytest.fixture
-def compiled(monkeypatch, cache):
-    """Calls a function, and gives the compiled kernels that it would have launched."""
-    launches, jit = [], triton.JITFunction.run
-
-    def compile_only(kernel, *args, warmup, **kwargs):
-        launches.append(jit(kernel, *args, warmup=True, **kwargs))
-
-    def compile_launches(function, *args, **kwargs):
-        launches.clear()
-        function(*args, **kwargs)
-        assert launches
-        return list(launches)
-
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(cache))
-    monkeypatch.setattr(triton.runtime.driver, "_active", h100())
-    monkeypatch.setattr(triton.JITFunction, "run", compile_only)
-    return compile_launches
-
-
-def cuobjdump(kernel, option):
-    (cubin,) = (path for name, path in kernel.metadata_group.items() if name.endswith(".cubin"))
-    command = [triton.knobs.nvidia.cuobjdump.path, option, cubin]
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
-
-
-def slow_signs(kernel):
-    code = cuobjdump(kernel, "-sass")
-    (stack,) = re.findall(r"STACK:(\d+)", cuobjdump(kernel, "-res-usage"))
-    signs = {
-        "no 128-bit load": not re.search(r"\bLDG\.E\S*\.128", code),
-        "no 128-bit store": not re.search(r"\bSTG\.E\S*\.128", code),
-        "spills": int(stack) > 0 or re.search(r"\b(LDL|STL)\b", code),
-        "integer division": re.search(r"\b(div|rem)\.[su]\d", kernel.asm["ptx"]),
-    }
-    return {sign for sign, found in signs.items() if found}
-
-
-INEXACT = {
-    "approximation": r"\.approx\b|\bdiv\.full\b",
-    "flush to zero": r"\.ftz\b",
-    "fused multiply-add": r"\b(fma|mad)(\.\w+)*\.b?f\d",
-    "atomic": r"\b(atom|red)\.",
-}
-
-
-def inexact_signs(kernel):
-    code = re.sub(r"//.*|\.file.*", "", kernel.asm["ptx"])
-    signs = {sign for sign, pattern in INEXACT.items() if re.search(pattern, code)}
-    # ptxas fuses too, unless it is told not to.
-    return signs | ({"fusion allowed"} if kernel.metadata.enable_fp_fusion else set())
-
-
-def on_device(shape, dtype=torch.float32):
-    return torch.empty(shape, dtype=dtype, device="meta")
-
-
-def number(value):
-    return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else torch.int64)
-
+from triton_code import (
+    INEXACT,
+    OPS,
+    compiled,
+    cuobjdump,
+    inexact_signs,
+    number,
+    on_device,
+    slow_signs,
+    sums_scattered_lanes,
+)
 
 # For a batch size: x's shape, the parameters' shape (None for numbers on the host), and the options.
 LAYOUTS = {
@@ -141,13 +72,13 @@ HOT = [
 
 
 @pytest.mark.parametrize(("op", "layout", "dtype"), HOT, ids=str)
-def test_hot_kernels_are_wide_and_exact(compiled, op, layout, dtype):
+def test_hot_kernels_are_wide_and_exact(op, layout, dtype):
     (kernel,) = compiled(call, op, layout, dtype)
     assert not slow_signs(kernel) | inexact_signs(kernel)
 
 
 @pytest.mark.parametrize(("op", "layout", "dtype"), [r for r in HOT if r[1] != "channels_last"], ids=str)
-def test_by_runs_leaves_room_for_five_blocks(compiled, op, layout, dtype):
+def test_by_runs_leaves_room_for_five_blocks(op, layout, dtype):
     (kernel,) = compiled(call, op, layout, dtype)
     (registers,) = re.findall(r"REG:(\d+)", cuobjdump(kernel, "-res-usage"))
     assert kernel.name == "by_runs"
@@ -155,13 +86,13 @@ def test_by_runs_leaves_room_for_five_blocks(compiled, op, layout, dtype):
 
 
 @pytest.mark.parametrize(("op", "layout", "dtype"), HOT, ids=str)
-def test_a_new_batch_size_does_not_compile_again(compiled, op, layout, dtype):
+def test_a_new_batch_size_does_not_compile_again(op, layout, dtype):
     batches = [1, 2, 16, 33, 4096, 2**22 + 1, 2**24]  # the last two give more than 2^31 elements
     assert len({compiled(call, op, layout, dtype, batch=batch)[0].hash for batch in batches}) == 1
 
 
 @pytest.mark.parametrize("layout", ["numbers", "channels_first", "channels_last", "groups"])
-def test_lsq(compiled, layout):
+def test_lsq(layout):
     launches = [compiled(call, "_lsq", layout, torch.float32, batch=batch) for batch in (1, 16, 33, 2**24)]
     (kernel,) = {kernel for (kernel,) in launches}
     assert not inexact_signs(kernel)
@@ -171,7 +102,7 @@ def test_lsq(compiled, layout):
 @pytest.mark.parametrize(
     ("op", "dtype"), [("requant", torch.int32), ("quant", torch.float32), ("fake_quant", torch.float32)]
 )
-def test_new_values_do_not_compile_again(compiled, op, dtype):
+def test_new_values_do_not_compile_again(op, dtype):
     values = [(0.3, 3, -128, 127), (1.0, 1, 1, 16), (2.0**-100, 0, 0, 1), (16.0, -(2**23), -16, 0)]
     keys = {
         compiled(call, op, "numbers", dtype, scale=s, zero_point=z, quant_min=low, quant_max=high)[0].hash
@@ -180,7 +111,7 @@ def test_new_values_do_not_compile_again(compiled, op, dtype):
     assert len(keys) == 1
 
 
-def test_a_new_block_size_does_not_compile_again(compiled):
+def test_a_new_block_size_does_not_compile_again():
     x = on_device((8, 6144))
     keys = {
         compiled(OPS["fake_quant"], x, on_device((8, 6144 // block)), block_size=[1, block])[0].hash
@@ -212,7 +143,7 @@ IN_ONE_KERNEL = ["groups", "tokens", "rows"]
 
 @pytest.mark.parametrize("layout", IN_ONE_KERNEL)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_rows_are_observed_and_quantized_by_one_wide_kernel(compiled, layout, dtype):
+def test_rows_are_observed_and_quantized_by_one_wide_kernel(layout, dtype):
     (kernel,) = compiled(observe, "_observe_fake_quant", layout, dtype, update="average")
     assert not slow_signs(kernel) | inexact_signs(kernel)
     assert "div.rn.f32" in kernel.asm["ptx"]
@@ -220,7 +151,7 @@ def test_rows_are_observed_and_quantized_by_one_wide_kernel(compiled, layout, dt
 
 @pytest.mark.parametrize("layout", ["per_tensor", "channels_first", "aligned_channels_last"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_other_groups_are_read_twice_with_wide_loads(compiled, layout, dtype):
+def test_other_groups_are_read_twice_with_wide_loads(layout, dtype):
     ranges, update, quantize = compiled(observe, "_observe_fake_quant", layout, dtype, update="average")
     assert slow_signs(ranges) <= {"no 128-bit store"}
     assert not slow_signs(update) & {"spills", "integer division"}
@@ -230,7 +161,7 @@ def test_other_groups_are_read_twice_with_wide_loads(compiled, layout, dtype):
 
 
 @pytest.mark.parametrize("layout", [name for name in OBSERVED if name != "short_tiles"])
-def test_observing_a_new_batch_size_does_not_compile_again(compiled, layout):
+def test_observing_a_new_batch_size_does_not_compile_again(layout):
     least = (
         3 if layout == "channels_first" else 1
     )  # one image's channels are rows, which have their own kernel
@@ -242,7 +173,7 @@ def test_observing_a_new_batch_size_does_not_compile_again(compiled, layout):
 
 
 @pytest.mark.parametrize("layout", ["per_tensor", "tokens"])
-def test_observing_with_new_values_does_not_compile_again(compiled, layout):
+def test_observing_with_new_values_does_not_compile_again(layout):
     settings = [
         {"averaging_constant": 0.01, "symmetric_zero_point": 0},
         {"averaging_constant": 1, "symmetric_zero_point": 1, "quant_min": 1, "quant_max": 16},
@@ -266,7 +197,7 @@ def test_observing_with_new_values_does_not_compile_again(compiled, layout):
     ],
     ids=str,
 )
-def test_other_observers_are_exact(compiled, op, layout, dtype, options):
+def test_other_observers_are_exact(op, layout, dtype, options):
     for kernel in compiled(observe, op, layout, dtype, **options):
         assert not inexact_signs(kernel)
 
@@ -280,13 +211,13 @@ def test_other_observers_are_exact(compiled, op, layout, dtype, options):
     ],
     ids=["codes", "fold"],
 )
-def test_the_training_forms_are_wide_and_exact(compiled, op, layout, dtype, options):
+def test_the_training_forms_are_wide_and_exact(op, layout, dtype, options):
     *_, kernel = compiled(observe, op, layout, dtype, format="int8,divide=True", **options)
     assert not slow_signs(kernel) | inexact_signs(kernel)
 
 
 @pytest.mark.parametrize("layout", ["per_tensor", "channels_last", "tokens"])
-def test_decoding_is_exact_and_stores_16_bytes_at_a_time(compiled, layout):
+def test_decoding_is_exact_and_stores_16_bytes_at_a_time(layout):
     shape, groups, granularity = OBSERVED[layout](33)
     codes = on_device(shape, torch.uint8)
     parameters = on_device(groups), on_device(groups, torch.int32)
@@ -298,7 +229,7 @@ GATED = {"enabled": on_device((1,), torch.int64), "relu": True}
 
 
 @pytest.mark.parametrize("layout", ["numbers", "odd_channels_first", "channels_last"])
-def test_the_gate_keeps_fake_quant_wide_and_exact(compiled, layout):
+def test_the_gate_keeps_fake_quant_wide_and_exact(layout):
     (kernel,) = compiled(call, "gated_fake_quant", layout, torch.float32, **GATED)
     assert not slow_signs(kernel) | inexact_signs(kernel)
 
@@ -327,7 +258,7 @@ OTHERS = [
 
 
 @pytest.mark.parametrize(("op", "layout", "dtype", "options"), OTHERS, ids=str)
-def test_other_options_are_exact(compiled, op, layout, dtype, options):
+def test_other_options_are_exact(op, layout, dtype, options):
     (kernel,) = compiled(call, op, layout, dtype, **options)
     assert not inexact_signs(kernel)
 
@@ -338,13 +269,13 @@ def test_other_options_are_exact(compiled, op, layout, dtype, options):
     [on_device((1, 50)), on_device(()), number(2.5), None],
     ids=["columns", "per_tensor", "number", "absent"],
 )
-def test_parameters_of_different_shapes(compiled, op, zero_point):
+def test_parameters_of_different_shapes(op, zero_point):
     inputs = [on_device((40, 50))] * (2 if op == "_lsq" else 1)
     for kernel in compiled(OPS[op], *inputs, on_device((40, 1), torch.bfloat16), zero_point):
         assert not inexact_signs(kernel)
 
 
-def test_the_overflow_pass(compiled):
+def test_the_overflow_pass():
     x = on_device((1001,), torch.int32)
     op = table.OPS["requant"]
     arguments = op.bind((x, number(0.3), None, number(0.5), None), {"clamp": False, "overflow": "raise"})
@@ -372,67 +303,10 @@ PLAIN = {
 
 
 @pytest.mark.parametrize("op", PLAIN)
-def test_ops_without_tensor_parameters(compiled, op):
+def test_ops_without_tensor_parameters(op):
     launches = [compiled(PLAIN[op], n, scale) for n, scale in [(1, 1.0), (1001, 0.1), (2**33, 16.0)]]
     (kernel,) = {kernel for (kernel,) in launches}
     assert not slow_signs(kernel) | inexact_signs(kernel)
-
-
-def fused_kernel(compiled, x, format):
-    """Only a tensor scale may take another."""
-    masked = qk.FORMATS[format.partition(",")[0]].gradient == "masked"
-    *before, kernel = compiled(
-        OPS["_block_fake_quant_with_mask" if masked else "block_fake_quant"], x, format
-    )
-    assert len(before) == format.startswith("nvfp4")
-    assert not slow_signs(kernel) | inexact_signs(kernel)
-    return kernel.hash
-
-
-@pytest.mark.parametrize("name", qk.FORMATS)
-def test_a_named_format_is_one_wide_kernel(compiled, name):
-    inputs = [on_device((rows, 4096), torch.bfloat16) for rows in (1, 33, 2**20)]
-    assert len({fused_kernel(compiled, x, name) for x in inputs}) == 1
-
-
-@pytest.mark.parametrize("name", ["int4_group", "int4_weight_only", "nvfp4", "q4_0"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_a_transposed_weight_takes_one_wide_kernel(compiled, name, dtype):
-    inputs = [on_device(shape, dtype).T for shape in ((768, 3072), (2**20, 4096))]
-    assert len({fused_kernel(compiled, x, name) for x in inputs}) == 1
-
-
-@pytest.mark.parametrize("name", ["float8_row,block=128x128", "mxfp8,block=32x32", "int4_group,block=16x16"])
-def test_tiles_take_one_wide_kernel(compiled, name):
-    inputs = [on_device(shape, torch.bfloat16) for shape in ((768, 3072), (2**20, 4096))]
-    assert len({fused_kernel(compiled, x, name) for x in inputs}) == 1
-
-
-def block_round_trip(format, dtype):
-    results = OPS["block_quant"](x := on_device((64, 64), dtype), format)
-    OPS["block_dequant"](*results, format, OPS["tensor_scale"](x, format) if "nvfp4" in format else None)
-
-
-FORMAT_CALLS = {
-    "runs": lambda: block_round_trip("nvfp4_ct", torch.float32),
-    "zero points": lambda: block_round_trip("int8_token", torch.float16),
-    "columns": lambda: block_round_trip("q4_1,block=32x1", torch.float32),
-    "tiles": lambda: block_round_trip("mxfp8,block=32x32", torch.bfloat16),
-    "narrow blocks": lambda: block_round_trip("q4_1,block=1x4", torch.float32),
-    "short blocks": lambda: OPS["_block_fake_quant_with_mask"](on_device((4, 64)), "q4_0,block=1x16"),
-    "pack": lambda: OPS["pack"](on_device((4, 13), torch.int8), 3),
-    "unpack": lambda: OPS["unpack"](on_device((4, 16), torch.uint8), 4, "halves", dtype=torch.int8),
-    "float quant": lambda: OPS["quant"](on_device((99,)), number(0.3), element="e4m3"),
-    "float dequant": lambda: OPS["dequant"](on_device((99,), torch.float8_e5m2), number(0.3)),
-    "float fake_quant": lambda: OPS["fake_quant"](on_device((99,)), number(0.3), element="e2m1"),
-}
-
-
-@pytest.mark.parametrize("name", FORMAT_CALLS)
-def test_the_other_calls_of_formats(compiled, name):
-    for kernel in compiled(FORMAT_CALLS[name]):
-        assert not inexact_signs(kernel)
-        assert not slow_signs(kernel) & {"spills", "integer division"}
 
 
 def test_every_op_is_compiled():
@@ -448,7 +322,7 @@ def test_every_op_is_compiled():
     } >= set(table.OPS)
 
 
-def test_an_unaligned_pointer_gets_narrow_loads(compiled):
+def test_an_unaligned_pointer_gets_narrow_loads():
     (kernel,) = compiled(OPS["fake_quant"], torch.zeros(5000)[1:], number(0.3))
     assert slow_signs(kernel) == {"no 128-bit load"}
 
@@ -461,22 +335,31 @@ def _careless(x, size, BLOCK: tl.constexpr):
     index = tl.arange(0, BLOCK)
     value = tl.load(x + index, index < size)
     tl.store(x + index, tl.floor(value / 3.0) * value + index // size, index < size)
+    tl.store(x, (tl.load(x).to(tl.int64) << 31).to(tl.float32))
     tl.atomic_add(x, tl.sum(value))
 
 
-def test_the_exactness_check_can_fail(compiled):
+def test_the_exactness_check_can_fail():
     (kernel,) = compiled(_careless[(1,)], on_device((1024,)), 1001, 1024)
     assert inexact_signs(kernel) == {*INEXACT, "fusion allowed"}
     (kernel,) = compiled(_careless[(1,)], on_device((1024,)), 1001, 1024, **EXACT)
-    assert inexact_signs(kernel) == {"approximation", "atomic"}
+    assert inexact_signs(kernel) == {"approximation", "atomic", "a shift that ptxas miscompiles"}
 
 
-def test_the_speed_check_can_fail(compiled):
+@pytest.mark.parametrize(("lanes", "scattered"), [("[32, 0], [0, 16]", True), ("[0, 16], [32, 0]", False)])
+def test_the_check_of_lanes_can_fail(lanes, scattered):
+    code = f"""#linear = #ttg.linear<{{register = [], lane = [[0, 8], {lanes}, [1, 0], [2, 0]], warp = []}}>
+        %2 = "tt.reduce"(%1) <{{axis = 1 : i32}}> ({{
+        }}) : (tensor<64x32xi32, #linear>)"""
+    assert sums_scattered_lanes(SimpleNamespace(asm={"ttgir": code})) == scattered
+
+
+def test_the_speed_check_can_fail():
     (kernel,) = compiled(_careless[(1,)], on_device((8192,)), 1001, 8192, maxnreg=24)
     assert slow_signs(kernel) == {"no 128-bit load", "no 128-bit store", "spills", "integer division"}
 
 
-def test_the_cache_check_can_fail(compiled):
+def test_the_cache_check_can_fail():
     keys = {
         compiled(_careless[(1,)], on_device((128,)), size, 128)[0].hash for size in (1, 16, 33, 2**33 + 1)
     }
