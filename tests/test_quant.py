@@ -57,6 +57,15 @@ def test_sizes_around_the_vector_width(kernel_backend, size):
     assert_as_reference(qk.requant, integers((size,)), 0.01, 1, 0.7, 2)
 
 
+@pytest.mark.parametrize("scale", [2.0**-126, 1e-30, 0.3, 1.0, 2 - 2.0**-23, 1e38])
+def test_dividing_what_is_near_zero_or_a_tie(kernel_backend, scale):
+    """A GPU moves x a little off zero before it divides."""
+    x = torch.tensor([0, 2.0**-40, 2.0**-30, 2.0**-7, 0.25, 0.5, 1.5, 2.5]) * scale
+    x = torch.cat([x, x.nextafter(x * 2), x.nextafter(x * 0)]).repeat(8)
+    for op in (qk.quant, with_mask):
+        assert_as_reference(op, torch.cat([x, -x]), torch.tensor(scale), divide=True)
+
+
 @pytest.mark.parametrize(
     "zero_point", [2**20, -(2**20), 2**20 + 1, 2**24 + 1, -(2**24) - 1, INT32_MIN, INT32_MAX]
 )

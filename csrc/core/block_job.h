@@ -27,7 +27,7 @@ struct Rectangles {
   QK_INLINE int64_t strip() const { return abreast() * width * height; }
 };
 
-// The fused kernels take rectangles that are whole words of the mask wide, or half of one, or one element.
+// Those that are whole words of the mask wide, or half of one, or one element.
 inline std::optional<Rectangles> rectangles_of(const Job& job) {
   if (job.op == Op::kTensorScale || job.blocks.has_ranges) return {};
   int depth = job.nest.depth;
@@ -53,22 +53,23 @@ QK_INLINE Range<float> first_peak(const Streams& s, int64_t origin, int64_t pitc
 }
 
 // Where any block starts, from its index in memory order. A Radix splits a digit off that index, as a GPU
-// does without dividing.
+// does without dividing. For `members`, it is where an element lies from there, by its index in the block.
 template <class Radix>
 class Origins {
  public:
-  explicit Origins(const Nest& nest) {
+  explicit Origins(const Nest& nest, bool members = false) {
     int64_t pitch = 1;
     for (int d = nest.depth - 1; d >= 0; pitch *= nest.loops[d--].extent) {
       const Loop& loop = nest.loops[d];
       if (loop.stride[0] == 0) within = pitch;
-      if (loop.stride[0] != 0) digits_[depth_++] = {Radix(loop.extent), pitch};
+      if ((loop.stride[0] == 0) == members) digits_[depth_++] = {Radix(loop.extent), pitch};
     }
   }
 
-  QK_DEVICE int64_t of(int64_t block) const {
-    int64_t origin = 0;
-    for (int d = 0; d < depth_; ++d) origin += digits_[d].extent.take_digit(block) * digits_[d].pitch;
+  template <class Index>
+  QK_DEVICE Index of(Index index) const {
+    Index origin = 0;
+    for (int d = 0; d < depth_; ++d) origin += digits_[d].extent.take_digit(index) * Index(digits_[d].pitch);
     return origin;
   }
 

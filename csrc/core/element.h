@@ -55,6 +55,8 @@ class Integers {
   QK_INLINE explicit Integers(const Options& o)
       : rounding_(o.rounding), quant_min_(o.quant_min), quant_max_(o.quant_max) {}
 
+  QK_INLINE bool is_half_even() const { return rounding_ == Rounding::kHalfEven; }
+
   // The zero point as encode() takes it.
   template <bool kWide>
   static QK_INLINE int32_t prepare(int32_t zero_point) {

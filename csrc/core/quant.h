@@ -24,6 +24,18 @@ struct Divider {
   QK_INLINE F operator()(F x, F factor) const {
     return divide ? x / factor : x * factor;
   }
+
+  // For a t that only `element` will see. A GPU takes several times as long to divide a zero, and a ReLU
+  // leaves many. Adding s / 2^30 changes no x from s / 4 up, and all below that round to 0 either way.
+  template <class F, class Element>
+  QK_INLINE F operator()(F x, F factor, [[maybe_unused]] const Element& element) const {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800  // older ones have no register to spare
+    if constexpr (std::is_same_v<Element, Integers<float>>) {
+      if (divide && element.is_half_even()) x += factor * 0x1p-30f;
+    }
+#endif
+    return (*this)(x, factor);
+  }
 };
 
 // The code of x / s.
@@ -52,7 +64,7 @@ class Quant {
 
   template <class F>
   QK_INLINE auto operator()(F x, const auto& p) const {
-    return element_.template encode<kWide>(divider_(x, p.factor), p.zero_point);
+    return element_.template encode<kWide>(divider_(x, p.factor, element_), p.zero_point);
   }
 
  private:
@@ -137,7 +149,7 @@ class FakeQuant {
   // The result in steps of the scale.
   template <class F>
   QK_INLINE auto steps(F x, const auto& p) const {
-    const auto rounded = element_.round_trip(divider_(activate(x), p.factor), p.zero_point);
+    const auto rounded = element_.round_trip(divider_(activate(x), p.factor, element_), p.zero_point);
     return flagged(rounded.value, passes(x, rounded.inside));
   }
 

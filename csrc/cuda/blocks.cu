@@ -6,53 +6,29 @@
 //
 // Blocks that are one element wide are *columns*. A warp loads 32 rows of their strip and transposes them, so
 // that again each thread's word lies in one block, or in two if the warp has two strips.
+//
+// Blocks that do not fit the words are *ragged*. They are moved element by element, in words that may be
+// short. Strips would then share words of the mask, so a second kernel packs their flags.
 
 #include <algorithm>
 
-#include "core/block_job.h"
 #include "cuda/blocks.h"
-#include "cuda/divisor.cuh"
+#include "cuda/strips.cuh"
 #include "cuda/switches.cuh"
 #include "cuda/teams.cuh"
-#include "cuda/word.cuh"
 
 namespace qk::cuda {
 namespace {
 
-constexpr int64_t kLargestStrip = 1 << 15;  // so that it is still in a cache when it is rounded
-
-// Where each strip's words lie. A *panel* is the strips that lie side by side.
-struct Strips {
-  explicit Strips(const Job& job, const Rectangles& blocks)
-      : count(job.size / blocks.strip()),
-        words(blocks.strip() / kMaskBits),
-        height(blocks.height),
-        pitch(blocks.pitch() / kMaskBits),
-        in_row(words / height),
-        in_panel(blocks.across / blocks.abreast()) {}
-
-  __device__ unsigned first_word(unsigned strip) const {
-    return strip * unsigned(in_row.value()) + in_panel.quotient(strip) * (height - 1) * pitch;
-  }
-  // From there to the strip's word n.
-  __device__ unsigned to_word(unsigned n) const {
-    const unsigned column = in_row.take_digit(n);
-    return n * pitch + column;
-  }
-
-  unsigned count, words, height, pitch;
-  Divisor in_row, in_panel;  // a strip's words, and a panel's strips
-};
-
+template <class Geometry>
 struct Fused {
   Options options;
   Streams streams;
   Parameter gate, tensor_scale;
   BlockResults results;
-  Strips strips;
+  Geometry strips;
   Teams teams, sharers;  // the threads of a strip, and of a block
   int turns, parts;
-  bool columns;
 };
 
 // Rounds some of the word's units. Returns their flags, in their places.
@@ -90,22 +66,24 @@ constexpr DType kDTypeOf = sizeof(Stored) == 4                ? DType::kFloat32
                                                               : DType::kFloat16;
 
 // kMethod is the index of a named method, and kParts is a.parts. Neither is known if kParts is 0.
-template <class Stored, class Formula, int kMethod = 0, int kParts = 0>
-__global__ void __launch_bounds__(kBlockThreads, kLeastResidentBlocks)
-    fused_blocks(const __grid_constant__ Fused a) {
+// Knowing them saves enough registers for a fourth block, which 16-bit data needs to keep memory busy.
+template <class Geometry, class Stored, class Formula, int kMethod = 0, int kParts = 0>
+__global__ void __launch_bounds__(kBlockThreads, kLeastResidentBlocks + (kParts > 0 && sizeof(Stored) == 2))
+    fused_blocks(const __grid_constant__ Fused<Geometry> a) {
   constexpr bool kCodes = std::is_same_v<Formula, BlockQuant>;
   constexpr bool kMayMask = kParts == 0 || named_method(kMethod).may_mask;
   using Result = std::conditional_t<kCodes, uint8_t, Stored>;
   const int parts = kParts > 0 ? kParts : a.parts, turns = kParts == 2 ? 1 : a.turns;
-  const Strips& strips = a.strips;
+  const Geometry& strips = a.strips;
   const unsigned strip = unsigned(a.teams.index());
-  const unsigned first_word = strips.first_word(at_most(strip, strips.count - 1));
   Word<Stored> word;
+  const auto place_of = strips.words_of(at_most(strip, strips.count - 1));
+  decltype(place_of(0)) place;
   const auto load = [&](int turn) {
     const unsigned n = a.teams.lane() + turn * a.teams.lanes();
-    word.load(a.streams.x, first_word + strips.to_word(at_most(n, strips.words - 1)),
-              strip < strips.count && n < strips.words);
-    if (a.columns) word.template transpose<Stored>();
+    place = place_of(at_most(n, strips.words - 1));
+    word.load(a.streams.x, place, strip < strips.count && n < strips.words);
+    if (strips.columns) word.template transpose<Stored>();
   };
   load(turns - 1);
 
@@ -115,7 +93,8 @@ __global__ void __launch_bounds__(kBlockThreads, kLeastResidentBlocks)
   options.bypass = false;
   const Formula formula(options);
   const bool bypass = behind_gate(a.options, a.gate).bypass;
-  const float g = options.format.tensor_scale == TensorScale::kNone ? 1 : a.tensor_scale.value<float>();
+  const float g =
+      options.format.tensor_scale == TensorScale::kNone ? 1 : a.tensor_scale.template value<float>();
 
   uint32_t flags = 0;
   const int units = word.kUnits >> (parts - 1);
@@ -129,18 +108,16 @@ __global__ void __launch_bounds__(kBlockThreads, kLeastResidentBlocks)
     }
     if (a.sharers.lanes() > 1) range = a.sharers.fold(range);
 
-    const unsigned own = a.columns && parts == 2 ? (strip & ~1u) + part : strip;  // this part's strip
+    const unsigned own = strips.columns && parts == 2 ? (strip & ~1u) + part : strip;  // this part's strip
     const bool exists = own < strips.count;
     if (options.format.rule == Rule::kSignedMax && exists && ends_tie(range)) {
-      const int64_t origin =
-          int64_t{strips.first_word(own)} * kMaskBits + (a.columns ? lane_index() : part * kHalfWord);
-      range = first_peak({.x = a.streams.x, .in_dtype = kDTypeOf<Stored>}, origin,
-                         a.columns ? int64_t{strips.pitch} * kMaskBits : 1, range);
+      const BlockPlace at = strips.block(own, part);
+      range = first_peak({.x = a.streams.x, .in_dtype = kDTypeOf<Stored>}, at.origin, at.pitch, range);
     }
     const Block<float> block = formula.choose(range, g);
     if (kCodes && exists && a.sharers.lane() == 0) {
-      const int64_t index = a.columns ? int64_t{own} * kWarp + lane_index() : own * parts + part;
-      store_block(a.results, options.format.offset, index, block);
+      const BlockPlace at = strips.block(own, part);
+      if (!at.is_spare) store_block(a.results, options.format.offset, at.index, block);
     }
 
 #pragma unroll 1
@@ -149,33 +126,66 @@ __global__ void __launch_bounds__(kBlockThreads, kLeastResidentBlocks)
       constexpr int kUnroll = kParts > 0 ? Word<Stored>::kUnits : 1;
       if (!bypass) flags |= round_units<kUnroll>(formula, block, word, part * units, units);
       if (part + 1 < parts) continue;
-      if (a.columns) word.template transpose<Result>();
-      word.template store<Result>(a.streams.out);
+      if (strips.columns) word.template transpose<Result>();
+      word.template store<Result>(a.streams.out, place);
       if (kCodes || !kMayMask || !a.streams.mask) continue;
-      word.store_flags(a.streams.mask, bypass ? ~0u : a.columns ? transposed(flags) : flags);
+      word.store_flags(a.streams.mask, bypass ? ~0u : strips.columns ? transposed(flags) : flags);
     }
   }
 }
 
-// Only floats are named with blocks of half a word.
+// Only floats are named with blocks of half a word, and only whole rows and columns are commonly ragged.
+template <class Geometry>
 auto kernel_for(const Job& job, int parts) {
+  constexpr bool kRagged = std::is_same_v<Geometry, RaggedStrips>;
   return visit_floats(job.streams.in_dtype, [&]<class Stored>(Stored) {
-    void (*kernel)(Fused) = nullptr;
+    void (*kernel)(Fused<Geometry>) = nullptr;
     if constexpr (sizeof(Stored) < 8) {
-      if (job.op == Op::kBlockQuant) return kernel = fused_blocks<Stored, BlockQuant>;
-      kernel = fused_blocks<Stored, BlockFakeQuant>;
+      if (job.op == Op::kBlockQuant) return kernel = fused_blocks<Geometry, Stored, BlockQuant>;
+      kernel = fused_blocks<Geometry, Stored, BlockFakeQuant>;
     }
-    if constexpr (sizeof(Stored) == 4 || std::is_same_v<Stored, BFloat16>) {
+    if constexpr (!kRagged && (sizeof(Stored) == 4 || std::is_same_v<Stored, BFloat16>)) {
       for_each_named_method([&]<int kMethod>() {
         if (!named_method(kMethod).matches(job.options, job.streams.mask)) return;
-        if (parts == 1) kernel = fused_blocks<Stored, BlockFakeQuant, kMethod, 1>;
+        if (parts == 1) kernel = fused_blocks<Geometry, Stored, BlockFakeQuant, kMethod, 1>;
         if constexpr (named_method(kMethod).is_float) {
-          if (parts == 2) kernel = fused_blocks<Stored, BlockFakeQuant, kMethod, 2>;
+          if (parts == 2) kernel = fused_blocks<Geometry, Stored, BlockFakeQuant, kMethod, 2>;
         }
       });
     }
     return kernel;
   });
+}
+
+template <class Geometry>
+void round_strips(const Job& job, const Geometry& strips, Stream stream) {
+  const int lanes =
+      std::bit_ceil(std::clamp<unsigned>(strips.words, strips.columns ? kHalfWord : 1, kBlockThreads));
+  const int parts = (strips.columns ? lanes == kHalfWord : strips.halves) ? 2 : 1;
+  const Teams teams(lanes), sharers = strips.columns ? Teams(ceil_div(lanes, kWarp), kWarp) : teams;
+  launch_warps(kernel_for<Geometry>(job, parts), teams.warps(strips.count), stream,
+               Fused<Geometry>{job.options, job.streams, job.gate, job.params[2], job.blocks, strips, teams,
+                               sharers, int(ceil_div(strips.words, lanes)), parts});
+}
+
+// A word of two parts stays staged for both, so it takes one turn. A 16-byte unit's index must fit 31 bits.
+std::optional<Strips> whole_strips(const Job& job) {
+  const auto blocks = rectangles_of(job);
+  const bool whole = blocks && (blocks->width != kHalfWord || blocks->height <= kBlockThreads) &&
+                     aligned(job.streams) && job.size / kPerUnit<float> <= thresholds.longest_short_index;
+  return whole ? std::optional(Strips(job, *blocks)) : std::nullopt;
+}
+
+struct Packing {
+  RaggedStrips strips;
+  const uint32_t* flags;
+  uint32_t* mask;
+  unsigned size;
+};
+
+__global__ void __launch_bounds__(kBlockThreads) pack_flags(const __grid_constant__ Packing a) {
+  const unsigned index = blockIdx.x * kBlockThreads + threadIdx.x;
+  if (index * kMaskBits < a.size) a.mask[index] = a.strips.packed(a.flags, index, a.size);
 }
 
 struct Finishing {
@@ -190,24 +200,31 @@ __global__ void __launch_bounds__(kBlockThreads) finish_each(const __grid_consta
 
 }  // namespace
 
-// A word of two parts stays staged for both, so it takes one turn. A 16-byte unit's index must fit 31 bits.
+// A strip takes one block of threads, so large ones must be many. Those no longer stay in a cache.
 bool rounds_at_once(const Job& job) {
-  const auto blocks = rectangles_of(job);
-  return blocks && blocks->strip() <= kLargestStrip &&
-         (blocks->width != kHalfWord || blocks->height <= kBlockThreads) && aligned(job.streams) &&
-         job.size / kPerUnit<float> <= thresholds.longest_short_index;
+  const auto suit = [](const auto& strips) {
+    return strips.words <= 4 * kBlockThreads || strips.count >= 128;
+  };
+  if (const auto strips = whole_strips(job)) return suit(*strips);
+  const bool scans = job.op != Op::kTensorScale && !job.blocks.has_ranges;
+  return scans && job.size <= thresholds.longest_short_index && suit(RaggedStrips(job));
 }
 
-void round_at_once(const Job& job, Stream stream) {
-  const Rectangles blocks = *rectangles_of(job);
-  const Strips strips(job, blocks);
-  const bool columns = blocks.width == 1;
-  const int lanes = std::bit_ceil(std::clamp<unsigned>(strips.words, columns ? kHalfWord : 1, kBlockThreads));
-  const int parts = (columns ? lanes : blocks.width) == kHalfWord ? 2 : 1;
-  const Teams teams(lanes), sharers = columns ? Teams(ceil_div(lanes, kWarp), kWarp) : teams;
-  launch_warps(kernel_for(job, parts), teams.warps(strips.count), stream,
-               Fused{job.options, job.streams, job.gate, job.params[2], job.blocks, strips, teams, sharers,
-                     int(ceil_div(strips.words, lanes)), parts, columns});
+int64_t round_workspace_bytes(const Job& job) {
+  if (!job.streams.mask || whole_strips(job)) return 0;
+  const RaggedStrips strips(job);
+  return int64_t{strips.count} * strips.words * sizeof(uint32_t);
+}
+
+void round_at_once(Job job, void* workspace, Stream stream) {
+  if (const auto strips = whole_strips(job)) return round_strips(job, *strips, stream);
+  const RaggedStrips strips(job);
+  uint32_t* const mask = job.streams.mask;
+  if (mask) job.streams.mask = static_cast<uint32_t*>(workspace);
+  round_strips(job, strips, stream);
+  if (!mask) return;
+  launch_warps(pack_flags, ceil_div(job.size, kMaskBits * kWarp), stream,
+               Packing{strips, job.streams.mask, mask, unsigned(job.size)});
 }
 
 void finish_blocks(const Job& job, Stream stream) {

@@ -5,9 +5,10 @@
 
 namespace qk::cuda {
 
-// The whole job in one kernel, for aligned blocks that are Rectangles and not too large.
+// The whole job in one pass over x, for blocks that are not too large.
 bool rounds_at_once(const Job& job);
-void round_at_once(const Job& job, Stream stream);
+int64_t round_workspace_bytes(const Job& job);
+void round_at_once(Job job, void* workspace, Stream stream);
 
 // For any other job that has its ranges: finish_block() on each.
 void finish_blocks(const Job& job, Stream stream);

@@ -71,7 +71,7 @@ class Chunks {
   }
 
  private:
-  static constexpr int64_t kEnoughThreads = 1 << 18;  // to fill the largest GPU
+  static constexpr int64_t kEnoughThreads = 1 << 17;  // to fill the largest GPU
   static constexpr int64_t kLeastTurns = 8;           // a thread's share is not split below this many members
 
   Divisor groups_;

@@ -1,7 +1,7 @@
 // How a tensor is shared out among the warps of the kernels in map.cuh.
 //
 // Finding and preparing a set of parameters takes about a hundred instructions, and a formula about ten. So a
-// warp prepares its parameters once, and then takes several tiles that use them, one in each turn.
+// warp prepares its parameters once, and then takes a few tiles that use them, one in each turn.
 #pragma once
 
 #include <algorithm>
@@ -11,12 +11,16 @@
 
 namespace qk::cuda {
 
-inline constexpr int kMostTurns = 8;
+inline constexpr int kMostTurns = 4;
 
-// As many as leave enough warps to fill the GPU.
+// Memory is quickest when the running warps sweep it in order, and so when each takes little. On an H100 it
+// is best to write 2 KB, or twice that if there is more arithmetic. But there must be warps to fill the GPU.
 inline int turns_for(const Job& job) {
+  const Streams& s = job.streams;
+  const bool heavy = job.options.divide || s.codes || scans_blocks(job.op);
+  const int best = s.out ? ceil_div(heavy ? 8 : 4, size_of(s.out_dtype)) : kMostTurns;
   return std::bit_floor<uint64_t>(
-      std::clamp<int64_t>(job.size / kTileSize / thresholds.enough_warps, 1, kMostTurns));
+      std::clamp<int64_t>(job.size / kTileSize / thresholds.enough_warps, 1, std::min(best, kMostTurns)));
 }
 
 // Parameters change only at multiples of this.
@@ -51,9 +55,10 @@ class Slabs {
   int rows() const { return rows_; }
   int64_t warps() const { return warps_; }
 
-  // The calling warp's first tile, in a tensor that stops at `end`.
+  // The calling warp's first tile, in a tensor that stops at `end`. The warps go from the last tile to the
+  // first, since the kernel before has most likely left the last ones in the cache.
   __device__ __forceinline__ Tile first_tile(int64_t end) const {
-    ShortIndex slab = warp_index();
+    ShortIndex slab = gridDim.x * kBlockWarps - 1 - warp_index();
     const ShortIndex column = across_.take_digit(slab) * kRowLength;
     const int64_t within = int64_t{bands_.take_digit(slab)} * band_ + column, begin = slab * size_ + within;
     return {begin, pitch_,
@@ -63,7 +68,7 @@ class Slabs {
   bool by_column;  // otherwise a pack's four columns have the same parameters
 
  private:
-  static constexpr int kMostRows = kMostTurns * kRows;
+  static constexpr int kMostRows = 8 * kRows;
   static constexpr int64_t kLongestPitch = INT32_MAX / kMostRows;
 
   int rows_ = 0;

@@ -137,6 +137,7 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocksOf<Forms>)
   const Options options = Facts::template options<typename Forms::Wide>(a);
   Tile tile = a.geometry.first_tile(a.end);
   if (!tile.has_row(0)) return;
+  tile.prefetch(a.streams);  // it travels while the parameters are prepared
 
   a.parameters.choose_form<Forms>(options, [&]<class Formula>(const Formula& formula) {
     // Each column is shifted in from the right, since registers cannot be indexed in a loop that stays
@@ -179,6 +180,7 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocksOf<Forms>)
   const Options options = Facts::template options<typename Forms::Wide>(a);
   const Spans::Span span = a.geometry.span(a.end);
   if (!span.first_tile.has_row(0)) return;
+  span.first_tile.prefetch(a.streams);
 
   a.parameters.choose_form<Forms>(options, [&]<class Formula>(const Formula& formula) {
     auto* table = static_cast<Entry<Formula>*>(table_memory());

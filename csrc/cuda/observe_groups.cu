@@ -42,7 +42,7 @@ struct Groups {
 };
 
 template <class Stored, int kCount, bool kFiniteOnly>
-__global__ void __launch_bounds__(kBlockThreads, kLeastResidentBlocks)
+__global__ void __launch_bounds__(kBlockThreads, kLeastResidentBlocks + 1)
     range_chunks(const __grid_constant__ Groups a) {
   if (a.is_off()) return;
   const Chunks::Share share = a.chunks.share();

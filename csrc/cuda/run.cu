@@ -78,7 +78,7 @@ void run_formula(const Job& job, void* workspace, Stream stream) {
 
 // The workspace holds the ranges, and then any partial ones.
 void run_blocks(Job job, void* workspace, Stream stream) {
-  if (rounds_at_once(job)) return round_at_once(job, stream);
+  if (rounds_at_once(job)) return round_at_once(job, workspace, stream);
   if (!job.blocks.has_ranges) {
     float *const min = static_cast<float*>(workspace), *const max = min + job.observation.groups;
     find_ranges(job, {min, max}, max + job.observation.groups, stream);
@@ -104,7 +104,8 @@ void run_observe(const Job& job, void* workspace, Stream stream) {
 int64_t workspace_bytes(const Job& job) {
   if (job.size == 0) return 0;
   if (job.op == Op::kObserve) return observes_rows(job) ? 0 : observe_workspace_bytes(job);
-  if (scans_blocks(job.op) && !job.blocks.has_ranges && !rounds_at_once(job)) {
+  if (scans_blocks(job.op) && !job.blocks.has_ranges) {
+    if (rounds_at_once(job)) return round_workspace_bytes(job);
     return job.observation.groups * sizeof(Range<float>) + observe_workspace_bytes(job);
   }
   return job.op == Op::kLsq ? lsq_workspace_bytes(job) : 0;

@@ -15,8 +15,8 @@ inline struct Thresholds {
   int64_t longest_short_index = INT32_MAX;
 } thresholds;
 
-// The device memory that run() needs for this job, once it has its streams. It is bounded, but for the
-// 8 bytes of each block that a format scans apart from rounding it.
+// The device memory that run() needs for this job, once it has its streams. It is bounded, but for a
+// format's: 8 bytes for each block that it scans apart from rounding it, or the flags of ragged blocks.
 int64_t workspace_bytes(const Job& job);
 
 // Queues the job on the current device. Throws std::runtime_error if a launch fails.

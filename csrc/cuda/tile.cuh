@@ -40,21 +40,21 @@ __device__ __forceinline__ uint64_t kept(uint64_t value) {
 struct TiledStreams : Streams {
   explicit TiledStreams(const Streams& s)
       : Streams(s),
-        in_bytes(size_of(in_dtype)),
+        in_shift(std::countr_zero<unsigned>(size_of(in_dtype))),
         out_bytes(out ? size_of(out_dtype) * (half_block == HalfBlock::kNo ? 1 : 2) : 0) {}
 
   // `index` starts a word of the mask.
   __device__ __forceinline__ Streams from(uint64_t index) const {
     Streams s = *this;
-    s.x = static_cast<const char*>(x) + kept(index * in_bytes);
-    if (second) s.second = static_cast<const char*>(second) + index * in_bytes;
+    s.x = static_cast<const char*>(x) + kept(index << in_shift);
+    if (second) s.second = static_cast<const char*>(second) + (index << in_shift);
     s.out = static_cast<char*>(out) + kept(index * out_bytes);
     if (mask) s.mask += index / kMaskBits;
     if (codes) s.codes += index, s.has_code += index / kMaskBits;
     return s;
   }
 
-  unsigned in_bytes, out_bytes;  // for each element
+  unsigned in_shift, out_bytes;  // an input element has 2^in_shift bytes
 };
 
 // Its loads and stores take streams that have been wound on to begin().
@@ -81,6 +81,19 @@ class Tile {
       }
     });
     return patch;
+  }
+
+  // Starts the first 4 KB of the warp's tiles on their way into the L2 cache, which takes no registers.
+  __device__ __forceinline__ void prefetch([[maybe_unused]] const TiledStreams& whole) const {
+#ifdef __CUDA_ARCH__
+    constexpr unsigned kPiece = 2 * kSectorBytes;
+    for (unsigned first = 0; first < 2 * kWarp; first += kWarp) {
+      const unsigned element = (first + lane_index()) * kPiece >> whole.in_shift, row = element / kRowLength;
+      const uint64_t byte = uint64_t(begin_ + row_offset(row) + element % kRowLength) << whole.in_shift;
+      if (has_row(row))
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(whole.x) + byte));
+    }
+#endif
   }
 
   // Only cast_deq has half blocks.

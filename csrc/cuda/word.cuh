@@ -3,10 +3,16 @@
 // load(), store() and transpose().
 #pragma once
 
+#include "core/block_job.h"
 #include "cuda/elements.cuh"
 #include "cuda/launch.cuh"
 
 namespace qk::cuda {
+
+// A word that may start anywhere, and have fewer than 32 elements. Its flags go to a word of their own.
+struct RaggedWord {
+  unsigned first, count, flags;
+};
 
 template <class Stored>
 class Word {
@@ -21,12 +27,42 @@ class Word {
   }
   // Element is Stored, or a byte after set_codes().
   template <class Element>
-  __device__ __forceinline__ void store(void* out) const {
+  __device__ __forceinline__ void store(void* out, unsigned) const {
     constexpr int kMoved = kMaskBits / kPerUnit<Element>;
     move<kMoved>(index_, [&](const Raw& staged, unsigned word, int k) {
       if (word != kAbsent) static_cast<Raw*>(out)[word * kMoved + k] = staged;
     });
   }
+
+  // The same element by element. The last is repeated to fill the word, which changes no range.
+  __device__ __forceinline__ void load(const void* x, RaggedWord word, bool is_own) {
+    __syncwarp();
+#pragma unroll 1
+    for (int batch = 0; batch < kWarp; batch += kHalfWord) {
+      Stored held[kHalfWord];  // so that their loads overlap
+#pragma unroll
+      for (int k = 0; k < kHalfWord; ++k) {
+        const unsigned last = __shfl_sync(kAllLanes, word.count - 1, batch + k);
+        const unsigned first = __shfl_sync(kAllLanes, word.first, batch + k);
+        held[k] = static_cast<const Stored*>(x)[first + at_most<unsigned>(lane_index(), last)];
+      }
+#pragma unroll
+      for (int k = 0; k < kHalfWord; ++k) element<Stored>(batch + k) = held[k];
+    }
+    __syncwarp();
+    index_ = is_own ? word.flags : kAbsent;
+  }
+  template <class Element>
+  __device__ __forceinline__ void store(void* out, RaggedWord word) const {
+    __syncwarp();
+#pragma unroll 8
+    for (int owner = 0; owner < kWarp; ++owner) {
+      const unsigned count = __shfl_sync(kAllLanes, index_ == kAbsent ? 0 : word.count, owner);
+      const unsigned index = __shfl_sync(kAllLanes, word.first, owner) + lane_index();
+      if (unsigned(lane_index()) < count) static_cast<Element*>(out)[index] = element<Element>(owner);
+    }
+  }
+
   __device__ void store_flags(uint32_t* mask, uint32_t flags) const {
     if (index_ != kAbsent) mask[index_] = flags;
   }
@@ -104,6 +140,12 @@ class Word {
     return stage[threadIdx.x / kWarp * kWarp + lane][k];
   }
   static __device__ uint32_t& four_bytes(int lane, unsigned i) { return slot(lane, i / 4).words[i % 4]; }
+
+  // This lane's element of the owner's word.
+  template <class Element>
+  static __device__ Element& element(int owner) {
+    return reinterpret_cast<Element*>(&slot(owner, 0))[lane_index()];
+  }
 
   // Calls move_unit(where it is staged, its word's index, k) for this thread's share of the warp's units.
   template <int kMoved, class Move>

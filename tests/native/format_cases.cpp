@@ -29,12 +29,13 @@ std::string Case::format_name(const std::string& block) {
 void Case::plan_blocks(Op op) {
   // Most are rectangles, which the fused kernels take. The largest of those take a GPU several turns.
   if (const int64_t kind = below(4); kind > 0) {
-    if (kind == 1) blocks_ = {1, pick({16, 16, 32, 32, 32, 96, 128, 1152, 8224})};
+    if (kind == 1) blocks_ = {1, pick({16, 16, 32, 32, 32, 96, 128, 1152, 8224, 7, 33, 1001, 8195})};
     if (kind == 2) blocks_ = {pick({3, 16, 16, 32, 32, 32, 96, 128, 320}), 1};
-    if (kind == 3) blocks_ = {pick({2, 7, 16, 32, 128}), pick({16, 32, 96})};  // braces fix the order
+    if (kind == 3)
+      blocks_ = {pick({2, 7, 16, 32, 128}), pick({16, 16, 32, 32, 96, 96, 5, 40})};  // braces fix the order
     const bool large = blocks_[0] > 1 || blocks_[1] > 1000;
     sizes_ = {blocks_[0] * (1 + below(large ? 3 : 40))};
-    sizes_.push_back((kind == 2 ? 32 : blocks_[1]) * (1 + below(large ? 3 : 9)));
+    sizes_.push_back((kind == 2 ? pick({32, 32, 32, 9, 35}) : blocks_[1]) * (1 + below(large ? 3 : 9)));
     strides_ = dense_strides(sizes_, below(4) == 0);
   } else {
     for (const int64_t size : sizes_) {

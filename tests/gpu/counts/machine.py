@@ -42,7 +42,10 @@ def parse(listing):
 
 def run(code, blocks, threads, arguments):
     """Runs a grid. Returns the number of instructions issued, times the 32 threads of a warp."""
-    constants = np.frombuffer(bytes(ARGUMENTS) + arguments + bytes(-len(arguments) % 16), np.uint8)
+    shapes = np.array([threads, 1, 1, blocks, 1, 1], np.uint32).tobytes()  # blockDim and gridDim
+    constants = np.frombuffer(
+        shapes.ljust(ARGUMENTS, b"\0") + arguments + bytes(-len(arguments) % 16), np.uint8
+    )
     with np.errstate(all="ignore"):
         batches = (range(first, min(first + BATCH, blocks)) for first in range(0, blocks, BATCH))
         return WARP * sum(Machine(constants, batch, threads).run(code) for batch in batches)
@@ -120,7 +123,7 @@ class Machine:
             case "BREAK", [barrier]:
                 self.set(barrier, False)
                 return False
-            case "BAR" | "BSYNC" | "WARPSYNC" | "NOP", _:
+            case "BAR" | "BSYNC" | "WARPSYNC" | "NOP" | "CCTL", _:
                 return False
             case _:
                 # An instruction on the uniform registers does what its namesake does.

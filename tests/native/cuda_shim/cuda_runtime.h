@@ -26,7 +26,7 @@ struct dim3 {
   explicit dim3(unsigned count) : x(count) {}
 };
 
-inline dim3 threadIdx, blockIdx;
+inline dim3 threadIdx, blockIdx, gridDim;
 
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
@@ -52,6 +52,7 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
                                const Arguments& arguments) {
   static_assert(sizeof(Arguments) <= 4096, "too large for a kernel's arguments");
   if (config->gridDim.x == 0 || config->blockDim.x > 1024) return cudaErrorInvalidConfiguration;
+  gridDim = config->gridDim;
   shim::launch(reinterpret_cast<const void*>(kernel), config->gridDim.x, config->blockDim.x,
                std::as_bytes(std::span(&arguments, 1)), [&] { kernel(arguments); });
   return cudaSuccess;
