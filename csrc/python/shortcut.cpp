@@ -1,4 +1,4 @@
-// Calls on the CPU, without torch's dispatcher, which takes several times as long as a small kernel.
+// Calls without torch's dispatcher, which takes several times as long as a small kernel.
 //
 // A shortcut takes only the calls for which torch/ops.cpp would do no more than plan, allocate and launch. It
 // passes any other on, untouched. That includes a bad call, so each error still has one source.
@@ -20,6 +20,7 @@ namespace {
 constexpr int64_t kMostOut = 1 << 20;  // elements. A larger `out` may be written around the cache.
 
 bool allowed = true;
+decltype(&launch) launch_on_gpu = nullptr;  // while the CUDA kernels are in use
 
 struct Hooks {
   py::object fallback, find_watchers, mark_changed;
@@ -91,6 +92,18 @@ bool is_simple(const Call<Arguments>& call) {
          (!call.out || (x.size() <= kMostOut && std::ranges::equal(x.strides, call.out->strides)));
 }
 
+// The dispatcher's kernel has a warning for a CPU tensor that a CUDA graph would freeze.
+template <class Arguments>
+bool is_on_one_device(const Arguments& a) {
+  bool same = input_of(a).on_host() || launch_on_gpu;
+  Arguments::fields(a, [&]<class T>(std::string_view, const T& field) {
+    if constexpr (kIsTensor<T>) {
+      if (const View* view = view_of(field); view && view->owner) same &= view->device == input_of(a).device;
+    }
+  });
+  return same;
+}
+
 // Null if the call is not one to take.
 template <class Arguments>
 py::object run(const Call<Arguments>& call, const Hooks& hooks) {
@@ -112,7 +125,8 @@ py::object run(const Call<Arguments>& call, const Hooks& hooks) {
   Extras extras = complete(job, a);
   {
     const py::gil_scoped_release released;
-    launch(job, x.device, given ? 0 : job.size * size_of(job.streams.out_dtype));
+    (x.on_host() ? launch : launch_on_gpu)(job, x.device,
+                                           given ? 0 : job.size * size_of(job.streams.out_dtype));
   }
   if (call.out) hooks.mark_changed(result.tensor);
   if (extras.count == 0) return std::move(result.tensor);
@@ -126,7 +140,8 @@ PyObject* enter(PyObject* self, PyObject* const* values, Py_ssize_t positional, 
   Hooks& hooks = *static_cast<Hooks*>(PyCapsule_GetPointer(self, nullptr));
   try {
     if (Call<Arguments> call; allowed && positional > 0 && is_plain_type(values[0]) && !hooks.is_watched() &&
-                              call.read(values, positional, keywords) && is_simple(call)) {
+                              call.read(values, positional, keywords) && is_simple(call) &&
+                              is_on_one_device(call.arguments)) {
       if (py::object results = run(call, hooks)) return results.release().ptr();
     }
   } catch (py::error_already_set& error) {
@@ -135,7 +150,7 @@ PyObject* enter(PyObject* self, PyObject* const* values, Py_ssize_t positional, 
   } catch (const std::bad_alloc&) {
     return PyErr_NoMemory();
   } catch (const std::runtime_error&) {
-    // The planner has refused the call, and nothing has been written.
+    // The planner has refused the call, or no kernel could start. Nothing has been written.
   }
   return PyObject_Vectorcall(hooks.fallback.ptr(), values, positional, keywords);
 }
@@ -164,6 +179,8 @@ using Shortcuts =
 void bind_shortcuts(py::module_& module) {
   look_up_torch();
   module.def("allow_shortcuts", [](bool now) { allowed = now; });
+  module.def("allow_gpu_shortcuts",
+             [](uintptr_t at) { launch_on_gpu = reinterpret_cast<decltype(&launch)>(at); });
   module.def("shortcut", [](std::string_view op, py::object fallback, py::object find_watchers,
                             py::object mark_changed, bool overwrites) {
     return make_shortcut(Shortcuts{}, op, {fallback, find_watchers, mark_changed, overwrites});

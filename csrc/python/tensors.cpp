@@ -69,10 +69,13 @@ std::optional<View> plain_view(PyObject* object) {
   // DLPack would call a sub-byte integer a byte, and knows nothing of torch's lazy negation.
   const std::optional<DType> dtype = dtype_of(get(torch->dtype).ptr());
   const std::optional<DLTensor> tensor = dtype ? export_of(object) : std::nullopt;
-  if (!tensor || tensor->device.device_type != kDLCPU || ask(torch->is_neg).ptr() == Py_True) return {};
+  if (!tensor || ask(torch->is_neg).ptr() == Py_True) return {};
+  const auto [type, index] = tensor->device;
+  if (type != kDLCPU && type != kDLCUDA) return {};
 
   const auto rank = static_cast<size_t>(tensor->ndim);
-  const View view{data_of(*tensor), *dtype, {}, {tensor->shape, rank}, {tensor->strides, rank}, object};
+  const Device device = type == kDLCPU ? Device{} : Device{"cuda", index};
+  const View view{data_of(*tensor), *dtype, device, {tensor->shape, rank}, {tensor->strides, rank}, object};
   if (!view.has_memory(PyLong_AsLongLong(ask(torch->storage_offset).ptr()))) return {};
   return view;
 }

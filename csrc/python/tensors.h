@@ -22,8 +22,8 @@ void look_up_torch();
 // Whether the object is a Tensor or a Parameter, and of no subclass.
 bool is_plain_type(PyObject* object);
 
-// Nothing, unless the object is a plain tensor on the CPU whose memory holds its values, and autograd has no
-// interest in it. The view's owner is the object.
+// Nothing, unless the object is a plain CPU or CUDA tensor whose memory holds its values, and autograd has
+// no interest in it. The view's owner is the object.
 std::optional<View> plain_view(PyObject* object);
 
 inline PyObject* object_of(const View& view) { return static_cast<PyObject*>(const_cast<void*>(view.owner)); }

@@ -43,6 +43,11 @@ bool is_capturing(Device device) {
   return status != cudaStreamCaptureStatusNone;
 }
 
+// For the shortcuts, which are in the other library.
+extern "C" [[gnu::visibility("default")]] void qk_launch(const Job& job, Device device, int64_t fresh_bytes) {
+  launch(job, device, fresh_bytes);
+}
+
 STABLE_TORCH_LIBRARY_IMPL(qk, CUDA, library) { register_kernels(library); }
 
 }  // namespace qk

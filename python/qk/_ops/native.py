@@ -1,5 +1,6 @@
 """Loads the native library, which defines the ops, and applies its settings from the environment."""
 
+import ctypes
 import os
 import re
 from pathlib import Path
@@ -48,6 +49,7 @@ def _load_cuda() -> tuple[str | None, bool]:
             f"qk's CUDA library did not load: {error.__cause__ or error}. "
             "Reinstall qk, with QK_CUDA=0 to do without it"
         ) from error
+    _C.allow_gpu_shortcuts(ctypes.cast(ctypes.CDLL(str(library)).qk_launch, ctypes.c_void_p).value or 0)
     return None, False
 
 

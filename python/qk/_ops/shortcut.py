@@ -1,4 +1,4 @@
-"""Calls on the CPU skip torch's dispatcher, which takes several times as long as a small kernel.
+"""Calls of the native kernels skip torch's dispatcher, which takes several times as long as a small kernel.
 
 A shortcut is a native function with an op's arguments. It runs the op's planner and kernel itself if the
 tensors are plain, dense and need no gradient, and nothing is watching the ops. Any other call goes to its

@@ -70,7 +70,7 @@ def saving_step(saver: Saver, x: Tensor, step: Step, state: State, enabled: Tens
 def overwriting_step(
     saver: Saver, x: Tensor, step: Step, state: State, enabled: Tensor, dynamic: bool
 ) -> Tensor:
-    """The same for an activation that nothing else reads. On the CPU, the result takes its memory."""
+    """The same for an activation that nothing else reads. A shortcut gives the result its memory."""
     if not _has_codes(x, step.format, enabled):
         return observe_and_fake_quant(x, step, state, enabled)
     y, mask, *codes = direct().encode_in_place(

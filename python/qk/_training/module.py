@@ -260,7 +260,8 @@ class FakeQuantModule(ExactBuffers):
         """Sized for x. None if x is empty and does not fit it, as then there is nothing to do."""
         shape = step.format.groups(x)
         if self._stages.rule.dynamic:
-            return State.unobserved(shape or (1,), x.device) if x.numel() else None
+            new = State.blank if step.update == "latest" and self._stages.fused else State.unobserved
+            return new(shape or (1,), x.device) if x.numel() else None
         own: Any = self._buffers  # much faster than attributes
         qparams: Any = own if "scale" in own else self._parameters
         ranges: Any = {} if (owner := self._range_owner()) is None else owner._buffers

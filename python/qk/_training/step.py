@@ -87,6 +87,12 @@ class State(NamedTuple):
         min_val = torch.full(shape, torch.inf, dtype=torch.float32, device=device)
         return cls.around(min_val, -min_val, eps)
 
+    @classmethod
+    def blank(cls, shape: tuple[int, ...], device: torch.device) -> State:
+        """For the update "latest", which uses none of it. Filling it would take four kernels."""
+        dtypes = torch.float32, torch.float32, torch.float32, torch.int32
+        return cls(*[torch.empty(shape, dtype=dtype, device=device) for dtype in dtypes])
+
     def flat(self) -> State:
         """Views with a group in each element of one dimension."""
         return self._replace(**{name: getattr(self, name).view(-1) for name in self._fields[:4]})

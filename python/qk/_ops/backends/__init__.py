@@ -83,6 +83,8 @@ def _route(op: str, *args: Any, **kwargs: Any) -> Any:
         if on_device is None and not value.is_cpu:
             on_device = value
     device = "cpu" if on_device is None else "cuda" if on_device.is_cuda else on_device.device.type
+    if device == "cpu" and args[0].numel() == 0 and why_missing(_chosen or "native", device):
+        return _KERNELS["reference"][op](*args, **kwargs)  # with no elements, it only checks the arguments
     backend = _chosen or "triton"
     if device not in _usable:
         tried = [_chosen] if _chosen else ["native", "triton"]
@@ -121,6 +123,7 @@ def _check_cards() -> None:
     """Runs as CUDA starts, and so before any op. Asking at import would break a later fork."""
     if reason := native.why_unserved():
         native.CUDA_MISSING, native.CUDA_MISMATCH = reason, True
+        _C.allow_gpu_shortcuts(0)
         _choose(_chosen)
 
 
