@@ -33,7 +33,7 @@ def split_step(x: Tensor, step: Step, state: State, enabled: Tensor, fold: Fold)
 
 def _both(x: Tensor, *args: Any) -> Tensor:
     options = args[len(State._fields) + 1 :]
-    y: Tensor = _round(x, *_OBSERVE[x.dim() == 4](x.detach(), *args), *options)[0]
+    y: Tensor = _round(x, *_OBSERVE[int(x.dim() == 4)](x.detach(), *args), *options)[0]
     return y
 
 
