@@ -37,7 +37,7 @@ def near_copy(backend):
 
 
 def against_copy(call, bytes_moved, targets, peers=(), **fields):
-    copy = torch.empty(int(bytes_moved) // 2, dtype=torch.uint8, device="cuda").clone
+    copy = torch.empty(int(bytes_moved) // 32 * 16, dtype=torch.uint8, device="cuda").clone
     return Contest(
         call, dict(peers), {FLOOR: copy}, targets, bytes_moved=int(bytes_moved), seconds=SECONDS, **fields
     )
@@ -63,17 +63,18 @@ def training_call(row):
     assert (state[0].min(), state[1].max()) == (x.min(), x.max())
     assert torch.equal(y, ops.fake_quant(x, *qparams, **options))
 
-    reads = 1 if layout.group or layout.axis == 0 else 2
+    reads, each = 1 if layout.group or layout.axis == 0 else 2, state[0].nbytes
+    observed = (reads + 1) * x.nbytes + 8 * each + mask_bytes  # the state is read, and written
     return {
-        "fake_quant": (partial(ops.fake_quant.default, x, *qparams, **options), 2 * x.nbytes),
+        "fake_quant": (partial(ops.fake_quant.default, x, *qparams, **options), 2 * x.nbytes + 2 * each),
         "with the mask": (
             partial(ops._fake_quant_with_mask.default, x, *qparams, **options),
-            2 * x.nbytes + mask_bytes,
+            2 * x.nbytes + 2 * each + mask_bytes,
         ),
         "gradient": (partial(ops._straight_through.default, x, mask, x.stride()), 2 * x.nbytes + mask_bytes),
-        "LSQ": (partial(ops._lsq.default, y, x, *qparams, **options), 3 * x.nbytes),
-        "observe": (observe, (reads + 1) * x.nbytes + mask_bytes),
-        "observe with codes": (encode, (reads + 1) * x.nbytes + codes.nbytes + 2 * mask_bytes),
+        "LSQ": (partial(ops._lsq.default, y, x, *qparams, **options), 3 * x.nbytes + 6 * each),
+        "observe": (observe, observed),
+        "observe with codes": (encode, observed + codes.nbytes + mask_bytes),
         "from codes": (
             partial(ops._decode.default, codes.view(x.shape), *qparams, has_code, dtype=x.dtype, **options),
             x.nbytes + codes.nbytes + mask_bytes,
@@ -119,10 +120,14 @@ def test_gpu_format(race, row):
 @rows(
     Row("block_fake_quant", Layout("int4_group,block=32x1", SHAPE), BF16),
     Row("block_fake_quant", Layout("float8_row,block=128x128", SHAPE), BF16),
+    Row("block_fake_quant", Layout("int4_group,block=1x8", SHAPE), BF16),
+    Row("block_fake_quant", Layout("int8_token", (67042, 1001)), BF16, "rows of 1,001"),
+    Row("block_fake_quant", Layout("float8_row", SHAPE), BF16, "transposed"),
 )
 def test_gpu_format_in_other_blocks(race, row):
-    """Block formats on the GPU, in columns and tiles."""
+    """Block formats on the GPU, in other shapes."""
     x = normal(row.layout, "cuda").to(row.dtype)
+    x = x.T if row.variant == "transposed" else x
     race(against_copy(partial(ops.block_fake_quant.default, x, row.layout.name), 2 * x.nbytes, {}, {}))
 
 

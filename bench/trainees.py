@@ -39,12 +39,25 @@ def _training_step(trainee: Trainee) -> Callable[[], Tensor]:
     return step
 
 
+def _captured(step: Callable[[], Tensor]) -> Callable[[], None]:
+    """The same step, replayed from a CUDA graph."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        step()
+    return graph.replay
+
+
 def training_contest(trainees: dict[str, Trainee], **fields: Any) -> Contest:
-    steps = {name: _training_step(trainee) for name, trainee in trainees.items()}
+    steps: dict[str, Any] = {name: _training_step(trainee) for name, trainee in trainees.items()}
     memory = {}
     for name, trainee in trainees.items():
         memory[name] = (memory_of if steps[name]().is_cpu else gpu_memory_of)(trainee.loss)
         trainee.model.zero_grad()
+    if next(trainees["qk"].model.parameters()).is_cuda:
+        steps |= {f"{name} in a CUDA graph": _captured(steps[name]) for name in ("float", "qk")}
     ours = steps.pop("qk")
     baselines = {name: steps.pop(name) for name in [*steps] if name.startswith(("float", "qk"))}
     return Contest(ours, steps, baselines, share=1, step=0.3, memory=memory, **fields)

@@ -56,7 +56,8 @@ class Workload:
     def floor(self) -> Contender:
         """It moves as many bytes, and computes nothing."""
         if self.x.is_cuda:
-            return self.x.new_empty(self.bytes_moved // 2, dtype=torch.uint8).clone
+            size = self.bytes_moved + self.scale.nbytes + self.zero_point.nbytes
+            return self.x.new_empty(size // 32 * 16, dtype=torch.uint8).clone
         return bare_loop(self.x, self.result, reuse=self.row.out)
 
     def cast(self) -> Contender:
