@@ -19,7 +19,7 @@ def every_bfloat16():
 def all_results(x, scale, element, divide=False, **groups):
     codes = qk.quant(x, scale, element=element, divide=divide, **groups)
     y, mask = torch.ops.qk._fake_quant_with_mask(
-        x, torch.as_tensor(scale), element=element, divide=divide, **groups
+        x, torch.as_tensor(scale, device=x.device), element=element, divide=divide, **groups
     )
     return (
         codes.view(torch.uint8),

@@ -13,18 +13,20 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
+from math import ceil
 from pathlib import Path
 
 from verdict import Outcome, verdict
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build/gpu"
-STAGES = ("build", "check", "bench", "test", "large", "sanitize")
+STAGES = ("build", "bench", "check", "test", "large", "sanitize")
 GPU_BACKENDS = {"cuda": "native", "triton": "triton"}
+CORES = len(os.sched_getaffinity(0))
 WIND_DOWN = 15  # seconds for pytest to finish its test and write its report, before it is killed
 
 # `python -m qk check` passes over a back end that is missing, which here is a failure.
@@ -45,6 +47,7 @@ class Runner:
         paths = [BUILD / "lib", BUILD / "site", Path(__file__).parent, os.environ.get("PYTHONPATH", "")]
         self.env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths)), "PYTHONUNBUFFERED": "1"}
         self.env |= {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+        self.env["TRITON_DISABLE_LINE_INFO"] = "1"  # it compiles sooner
 
     def run(self, name: str, log: str, deadline: float, *command: str | Path, **env: str) -> Outcome:
         start, path = time.time(), self.logs / f"{log}.log"
@@ -116,8 +119,8 @@ def _rows(backends: list[str]) -> tuple[str, ...]:
 
 def compile_rows(runner: Runner, deadline: float, backends: list[str]) -> None:
     """Fills Triton's and Inductor's caches on every core, which the timed run would do on one."""
-    workers = f"-n{max(len(os.sched_getaffinity(0)) * 3 // 4, 1)}"
-    runner.pytest("compile", deadline, *_rows(backends), "--benchmark-disable", workers, log="bench")
+    options = "--benchmark-disable", f"-n{CORES}", "--dist=worksteal"
+    runner.pytest("compile", deadline, *_rows(backends), *options, log="bench")
 
 
 def bench(runner: Runner, deadline: float, backends: list[str]) -> None:
@@ -126,16 +129,22 @@ def bench(runner: Runner, deadline: float, backends: list[str]) -> None:
 
 
 def suite(runner: Runner, deadline: float, backend: str) -> None:
-    """Triton compiles a kernel for each combination that the suite tries, so it gets most of the cores."""
-    patterns = "test_*.py", "gpu/test_device.py", "dropin/test_*.py", "quantization/test_*.py"
+    """Triton compiles a kernel for each combination that the suite tries, so it gets every core."""
+    patterns = (
+        "test_*.py",
+        "gpu/test_device.py",
+        "gpu/test_models.py",
+        "dropin/test_*.py",
+        "quantization/test_*.py",
+    )
     files = [file.relative_to(ROOT) for pattern in patterns for file in sorted(ROOT.glob(f"tests/{pattern}"))]
-    workers = len(os.sched_getaffinity(0)) * (3 if backend == "triton" else 1) // 4
+    workers = CORES if backend == "triton" else ceil(CORES / 4)
     options = (
         "--backends",
         backend,
         "-m",
         "on_backend and not slow",
-        f"-n{max(workers, 1)}",
+        f"-n{workers}",
         "--dist=worksteal",
     )
     runner.pytest(f"test-{backend}", deadline, *options, *files)
@@ -159,32 +168,28 @@ def sanitize(runner: Runner, deadline: float) -> None:
             "check",
         )
         # Without torch's caching, each tensor is an allocation of exactly its own size.
-        runner.run(tool, "check", deadline, *command, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+        runner.run(tool, "sanitize", deadline, *command, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
 
 
 def run_stages(runner: Runner, end: float, stages: list[str], backends: list[str]) -> None:
-    def share_of_the_rest(stage: str, share: float) -> float:
-        is_last = not set(stages) & set(STAGES[STAGES.index(stage) + 1 :])
-        return end if is_last else time.time() + share * (end - time.time())
-
     build(runner, end, backends)  # quick once it has been done, so every run starts with it
     if runner.outcomes[-1].status != 0 or not backends:
         return
 
-    def together(deadline: float, *jobs: tuple[str, Callable[..., None], tuple[object, ...]]) -> None:
-        with ThreadPoolExecutor(len(jobs)) as pool:
-            for future in [
-                pool.submit(run, runner, deadline, *more) for stage, run, more in jobs if stage in stages
-            ]:
-                future.result()
-
-    together(
-        share_of_the_rest("check", 0.25), ("check", check, (backends,)), ("bench", compile_rows, (backends,))
-    )
+    later = {
+        "check": [partial(check, runner, end, backends)],
+        "test": [partial(suite, runner, end, backend) for backend in backends],
+        "large": [partial(large, runner, end, backends)],
+        "sanitize": [partial(sanitize, runner, end)],
+    }
+    jobs = [job for stage in stages for job in later.get(stage, [])]
     if "bench" in stages:  # alone, and before the tests, which can use up any amount of time
-        bench(runner, share_of_the_rest("bench", 0.4), backends)
-    suites = (("test", suite, (backend,)) for backend in backends)
-    together(end, *suites, ("large", large, (backends,)), ("sanitize", sanitize, ()))
+        deadline = (time.time() + end) / 2 if jobs else end
+        compile_rows(runner, (time.time() + deadline) / 2, backends)
+        bench(runner, deadline, backends)
+    with ThreadPoolExecutor(len(jobs) + 1) as pool:
+        for future in [pool.submit(job) for job in jobs]:
+            future.result()
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -112,18 +112,21 @@ def test_a_captured_graph_replays_with_new_data_and_parameters():
         assert_all_same(replay(), every_op(*static))
 
 
-def test_numbers_are_captured_without_a_warning(recwarn):
+def test_numbers_are_captured_without_a_warning(recwarn, capfd):
     x = torch.randn(300)
     replay = captured(lambda: qk.quant(x, 0.1, 3))
     assert not [each for each in recwarn if "qk" in str(each.message)]
+    assert "qk" not in capfd.readouterr().err
     x.normal_()
     assert_same_bits(replay(), qk.quant(x, 0.1, 3))
 
 
-def test_capturing_a_cpu_parameter_warns():
+def test_capturing_a_cpu_parameter_warns(recwarn, capfd):
+    """torch.ops prints a native kernel's warning, and does not pass it to Python."""
     x, scale = torch.randn(300), torch.tensor(0.1, device="cpu")
-    with pytest.warns(UserWarning, match="qk.quant: scale is on the CPU, so the CUDA graph will replay"):
-        captured(lambda: torch.ops.qk.quant(x, scale))
+    captured(lambda: torch.ops.qk.quant(x, scale))
+    said = capfd.readouterr().err + "".join(str(each.message) for each in recwarn)
+    assert "qk.quant: scale is on the CPU, so the CUDA graph will replay" in said
 
 
 def test_capturing_a_check_for_overflow_is_refused():
@@ -239,6 +242,12 @@ def test_only_one_element_parameters_may_stay_on_the_cpu():
         qk.fake_quant(x, torch.ones(5, device="cpu"), axis=0)
     with pytest.raises(RuntimeError, match="scale is on device cuda:0, but must be on cpu"):
         qk.fake_quant(x.cpu(), torch.ones(()))
+
+
+def test_a_module_checks_its_parameters_on_any_back_end():
+    assert qk.Dequantize(scales((5,)), axis=0)(integers((5, 40))).is_cuda
+    with pytest.raises(ValueError, match="scale"):
+        qk.Dequantize(-scales((5,)), axis=0)
 
 
 def test_bad_values_on_the_device_write_only_the_output():

@@ -24,7 +24,8 @@ def rounded(x, axis=None, like=None):
     """The default spec, on the range of `like`."""
     like = (x if like is None else like).detach().abs()
     peak = like.max() if axis is None else like.movedim(axis, 0).flatten(1).amax(1)
-    return qk.fake_quant(x, peak / 127.5, axis=axis, divide=True)
+    steps = torch.tensor(127.5)  # a GPU would multiply by a number's reciprocal
+    return qk.fake_quant(x, peak / steps, axis=axis, divide=True)
 
 
 def calls_of(quantizer, run):
@@ -50,7 +51,7 @@ def reasons(quantizer):
     [
         (lambda: nn.Linear(4, 3), (2, 5, 4), 0),
         (lambda: nn.Conv1d(4, 6, 3, groups=2), (4, 5), 0),
-        (lambda: nn.Conv2d(4, 3, 3, padding=1, padding_mode="reflect"), (2, 4, 5, 5), 0),
+        (lambda: nn.Conv2d(4, 3, 3, padding=1, padding_mode="circular"), (2, 4, 5, 5), 0),
         (lambda: nn.Conv3d(2, 3, 2, bias=False), (1, 2, 3, 3, 3), 0),
         (lambda: nn.ConvTranspose1d(4, 3, 2), (2, 4, 5), 1),
         (lambda: nn.ConvTranspose2d(4, 3, 2, stride=2), (2, 4, 3, 3), 1),
