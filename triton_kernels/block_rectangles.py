@@ -34,7 +34,7 @@ _FLAGS = 4096  # that one program packs
 
 
 class Rectangles(NamedTuple):
-    """As in csrc/core/block_job.h. `rows` and `panels` are loops, as (extent, pitch in lines)."""
+    """A line has `across` blocks of that `width`. The other loops are pairs: extent, and pitch in lines."""
 
     width: int
     across: int
@@ -59,35 +59,42 @@ class Rectangles(NamedTuple):
         return math.prod(extent for extent, _ in self.rows)
 
     @property
+    def is_narrow(self) -> bool:
+        """Whether a panel is too little for one program, which then takes blocks from several."""
+        return self.height > 1 and self.across * self.width < results.MASK_BITS
+
+    @property
     def abreast(self) -> int:
         """The fewest blocks side by side that are whole words of the mask wide, or 0 if none are."""
         count = ceil_div(results.MASK_BITS, self.width)
         return count if count * self.width % results.MASK_BITS == 0 and self.across % count == 0 else 0
 
 
-class _Panel(NamedTuple):
-    line: tl.tensor  # its first
+class _Blocks(NamedTuple):
+    """A program's blocks."""
+
+    origin: tl.tensor
+    exists: tl.tensor
     rows: IndexSpace
     height: tl.tensor
     width: tl.tensor
-    across: tl.tensor
+    pitch: tl.tensor  # of a line
 
 
 @triton.jit
-def _place(panel: _Panel, row: tl.tensor, block: tl.tensor, column: tl.tensor) -> tl.tuple:
+def _place(blocks: _Blocks, row: tl.tensor, column: tl.tensor) -> tl.tuple:
     """The elements' indices, and which of them exist."""
-    row, block, column = row[:, None, None], block[None, :, None], column[None, None, :]
-    line = panel.line + locate(row.to(tl.int64), panel.rows)
-    index = line * (panel.across * panel.width) + (block * panel.width + column)
-    return index, (row < panel.height) & (block < panel.across) & (column < panel.width)
+    row, column = row[:, None, None], column[None, None, :]
+    index = locate(row.to(tl.int64), blocks.rows) * blocks.pitch + (blocks.origin[None, :, None] + column)
+    return index, (row < blocks.height) & blocks.exists[None, :, None] & (column < blocks.width)
 
 
 @triton.jit
 def _load_rows(
-    x: tl.tensor, panel: _Panel, row: tl.tensor, block: tl.tensor, column: tl.tensor, OPTIONS: tl.constexpr
+    x: tl.tensor, blocks: _Blocks, row: tl.tensor, column: tl.tensor, OPTIONS: tl.constexpr
 ) -> tl.tuple:
     """The elements, and each as a range of its own. As integers, magnitudes keep their order, NaN on top."""
-    index, valid = _place(panel, row, block, column)
+    index, valid = _place(blocks, row, column)
     values = load(x, index, valid)
     if OPTIONS.spans:
         ordered = tl.where(values < INF, values, INF)
@@ -95,7 +102,7 @@ def _load_rows(
     else:
         key = bits_of(values) & INT32_MAX
         if OPTIONS.rule == "signed_max":  # below the magnitude come how early it is, and its sign
-            early = panel.height + panel.width - row[:, None, None] - column[None, None, :]
+            early = blocks.height + blocks.width - row[:, None, None] - column[None, None, :]
             key = key.to(tl.int64) << 32 | early << 1 | (bits_of(values) < 0).to(tl.int32)
         return values, tl.where(valid, key, 0), tl.where(valid, key, 0)
 
@@ -121,10 +128,8 @@ def _words_of(flags: tl.tensor, ABREAST: tl.constexpr) -> tl.tensor:
     if ABREAST == 1:
         return tl.reshape(flag_words(flags), (ROWS, BLOCKS, COLUMNS // MASK_BITS))
     else:
-        place = (tl.arange(0, BLOCKS) % ABREAST * COLUMNS)[None, :, None] + tl.arange(0, COLUMNS)[
-            None, None, :
-        ]
-        bits = tl.sum(flags.to(tl.int32) << place, 2)
+        first = tl.arange(0, BLOCKS)[None, :, None] % ABREAST * COLUMNS
+        bits = tl.sum(flags.to(tl.int32) << first + tl.arange(0, COLUMNS)[None, None, :], 2)
         return tl.sum(tl.reshape(bits, (ROWS, BLOCKS // ABREAST, ABREAST)), 2, keep_dims=True)
 
 
@@ -133,20 +138,19 @@ def _store_rows(
     result: tl.tensor,
     mask: tl.tensor,
     rounded: tl.tuple,
-    panel: _Panel,
+    blocks: _Blocks,
+    strips: _Blocks,
     row: tl.tensor,
-    first: tl.tensor,
     ABREAST: tl.constexpr,
 ) -> None:
     y, inside = rounded
-    index, valid = _place(panel, row, first + tl.arange(0, y.shape[1]), tl.arange(0, y.shape[2]))
+    index, valid = _place(blocks, row, tl.arange(0, y.shape[2]))
     store(result, index, valid, y)
     if mask is not None and ABREAST == 0:
         store(mask, index, valid, inside)
     elif mask is not None:
         words = _words_of(inside, ABREAST)
-        strip, word = tl.arange(0, words.shape[1]), tl.arange(0, words.shape[2])
-        start, exists = _place(panel, row, first + strip * ABREAST, word * MASK_BITS)
+        start, exists = _place(strips, row, tl.arange(0, words.shape[2]) * MASK_BITS)
         tl.store(mask + start // MASK_BITS, words, exists)
 
 
@@ -170,8 +174,12 @@ def fused_blocks(
     COLUMNS: tl.constexpr,
     ABREAST: tl.constexpr,
     HELD: tl.constexpr,
+    NARROW: tl.constexpr,
 ) -> None:
-    """A panel has `programs`. Unless ABREAST is 0, `mask` has words and not a byte for each element."""
+    """A panel has `programs`. If they are NARROW, `panels` has the origin of each block instead.
+
+    If ABREAST is 0, `mask` has a byte for each element.
+    """
     width, across = unpack(sides[0]).to(tl.int32), unpack(sides[1])
     if ABREAST > 1:  # these change nothing, but prove that accesses are aligned
         width, across = tl.full((), COLUMNS, tl.int32), across // ABREAST * ABREAST
@@ -184,39 +192,44 @@ def fused_blocks(
         height, above = tl.full((), 1, tl.int32), tl.full((), 0, tl.int64)
     else:
         height, above = unpack(rows.size).to(tl.int32), quotient(program, programs)
-    panel = _Panel(locate(above, panels), rows, height, width, across)
-    first = (program - above * unpack(programs.number)) * BLOCKS
+    first, pitch = (program - above * unpack(programs.number)) * BLOCKS, across * width
     row, block, column = tl.arange(0, ROWS), first + tl.arange(0, BLOCKS), tl.arange(0, COLUMNS)
+    if NARROW:
+        blocks = _Blocks(locate(block, panels), block < unpack(panels.size), rows, height, width, pitch)
+        strips = blocks
+    else:
+        EACH: tl.constexpr = max(ABREAST, 1)
+        corner, strip = locate(above, panels) * pitch, first + tl.arange(0, BLOCKS // EACH) * EACH
+        blocks = _Blocks(corner + block * width, block < across, rows, height, width, pitch)
+        strips = _Blocks(corner + strip * width, strip < across, rows, height, width, pitch)
 
-    held, low, high = _load_rows(x, panel, row, block, column, OPTIONS)
+    held, low, high = _load_rows(x, blocks, row, column, OPTIONS)
     if not HELD:
         top = tl.full((), ROWS, tl.int32)
         while top < height:
-            more = _load_rows(x, panel, top + row, block, column, OPTIONS)
+            more = _load_rows(x, blocks, top + row, column, OPTIONS)
             low, high, top = tl.minimum(low, more[1]), tl.maximum(high, more[2]), top + ROWS
     low, high = _ends(low, high, OPTIONS)
     chosen = PREPARE((low, high, read_single(singles[0]), read_single(singles[1])), OPTIONS)
     if scale is not None:
-        store_block(scale, offset, above * across + block, block < across, chosen, OPTIONS)
+        store_block(scale, offset, above * across + block, blocks.exists, chosen, OPTIONS)
     fields = [field[None, :, None] if len(field.shape) > 0 else field for field in chosen]
 
     if HELD:
-        _store_rows(result, mask, APPLY((held,), fields, OPTIONS), panel, row, first, ABREAST)
+        _store_rows(result, mask, APPLY((held,), fields, OPTIONS), blocks, strips, row, ABREAST)
     else:
         top = tl.full((), 0, tl.int32)
         while top < height:
-            again = _load_rows(x, panel, top + row, block, column, OPTIONS)[:1]
-            _store_rows(result, mask, APPLY(again, fields, OPTIONS), panel, top + row, first, ABREAST)
+            again = _load_rows(x, blocks, top + row, column, OPTIONS)[:1]
+            _store_rows(result, mask, APPLY(again, fields, OPTIONS), blocks, strips, top + row, ABREAST)
             top += ROWS
 
 
 @triton.jit
 def pack_flags(flags: tl.tensor, mask: tl.tensor, words: tl.tensor, FLAGS: tl.constexpr) -> None:
     program, end = tl.program_id(0).to(tl.int64), unpack(words)
-    index, word = (
-        program * FLAGS + tl.arange(0, FLAGS),
-        program * (FLAGS // MASK_BITS) + tl.arange(0, FLAGS // MASK_BITS),
-    )
+    index = program * FLAGS + tl.arange(0, FLAGS)
+    word = program * (FLAGS // MASK_BITS) + tl.arange(0, FLAGS // MASK_BITS)
     tl.store(mask + word, flag_words(tl.load(flags + index, index < end * MASK_BITS)), word < end)
 
 
@@ -236,7 +249,7 @@ def tiling_of(blocks: Rectangles, size: int) -> Tiling | None:
         if rows < 2 or size // (blocks.height * least * blocks.width) < _ENOUGH_PROGRAMS:
             return None
     abreast = max(WARP_AREA // (rows * columns), least)
-    if rows > 1:  # a single line grows with the batch, which must not compile another kernel
+    if rows > 1 and not blocks.is_narrow:  # a single line grows with the batch, and must not compile again
         abreast = min(abreast, triton.next_power_of_2(blocks.across))
     warps = warps_for(rows * abreast * columns)
     return Tiling(rows, tile_side(abreast, blocks.across, rows * columns), columns, warps)
@@ -251,20 +264,32 @@ def round_rectangles(
     options: FormatOptions,
     singles: tuple[Parameter, ...],
 ) -> None:
-    (x,), mask, size = call.inputs, outputs.mask, call.job.size
+    (x,), size, mask, flags = call.inputs, call.job.size, outputs.mask, outputs.mask
     if mask is not None and not blocks.abreast:  # programs would share words
-        mask = x.new_empty(mask.numel() * results.MASK_BITS, dtype=torch.uint8)
-        mask[size:].zero_()
+        flags = x.new_empty(mask.numel() * results.MASK_BITS, dtype=torch.uint8)
+        flags[size:].zero_()
     result, scale = (each if each is None else as_bytes(each) for each in (outputs.result, outputs.scale))
-    arrays = x, result, mask, scale, outputs.offset, singles
-    programs = ceil_div(blocks.across, tiling.blocks)
-    spaces = (index_space(loops, 1) for loops in (blocks.rows, blocks.panels))
+    arrays = x, result, flags, scale, outputs.offset, singles
+
+    panels, pitch = blocks.panels, blocks.across * blocks.width
+    across, count = blocks.across, math.prod(extent for extent, _ in panels)
+    if blocks.is_narrow:
+        panels = (across, blocks.width), *((extent, lines * pitch) for extent, lines in panels)
+        across, count = across * count, 1
+    programs, spaces = ceil_div(across, tiling.blocks), (index_space(blocks.rows, 1), index_space(panels, 1))
     geometry = (pack(blocks.width), pack(blocks.across)), *spaces, pack_divisor(programs)
-    constants = *formula, options, *tiling[:3], blocks.abreast, tiling.rows >= blocks.height
-    panels = size // (blocks.height * blocks.width * blocks.across)
-    launch(fused_blocks, panels * programs, x.device, *arrays, *geometry, *constants, warps=tiling.warps)
-    if mask is not None and outputs.mask is not None and not blocks.abreast:
+    shape = *tiling[:3], blocks.abreast, tiling.rows >= blocks.height, blocks.is_narrow
+    launch(
+        fused_blocks,
+        count * programs,
+        x.device,
+        *arrays,
+        *geometry,
+        *formula,
+        options,
+        *shape,
+        warps=tiling.warps,
+    )
+    if mask is not None and flags is not mask:
         each = tile_side(_FLAGS, size)
-        launch(
-            pack_flags, ceil_div(size, each), x.device, mask, outputs.mask, pack(outputs.mask.numel()), each
-        )
+        launch(pack_flags, ceil_div(size, each), x.device, flags, mask, pack(mask.numel()), each)

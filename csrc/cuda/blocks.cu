@@ -200,14 +200,16 @@ __global__ void __launch_bounds__(kBlockThreads) finish_each(const __grid_consta
 
 }  // namespace
 
-// A strip takes one block of threads, so large ones must be many. Those no longer stay in a cache.
+// A strip takes one block of threads, so large ones must be many. Those no longer stay in a cache. And a
+// ragged word costs as much as a full one, so the shortest segments are quicker in two passes.
 bool rounds_at_once(const Job& job) {
   const auto suit = [](const auto& strips) {
     return strips.words <= 4 * kBlockThreads || strips.count >= 128;
   };
   if (const auto strips = whole_strips(job)) return suit(*strips);
   const bool scans = job.op != Op::kTensorScale && !job.blocks.has_ranges;
-  return scans && job.size <= thresholds.longest_short_index && suit(RaggedStrips(job));
+  const bool fills_words = job.nest.loops[job.nest.depth - 1].extent >= kMaskBits / 4;
+  return scans && fills_words && job.size <= thresholds.longest_short_index && suit(RaggedStrips(job));
 }
 
 int64_t round_workspace_bytes(const Job& job) {

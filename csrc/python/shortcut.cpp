@@ -123,10 +123,13 @@ py::object run(const Call<Arguments>& call, const Hooks& hooks) {
             : empty_like(x, job.op == Op::kStraightThrough ? x.dtype : job.streams.out_dtype);
   job.streams.out = result.data;
   Extras extras = complete(job, a);
-  {
+  try {
     const py::gil_scoped_release released;
     (x.on_host() ? launch : launch_on_gpu)(job, x.device,
                                            given ? 0 : job.size * size_of(job.streams.out_dtype));
+  } catch (const std::runtime_error& error) {  // the job may have begun, so the fallback must not repeat it
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+    throw py::error_already_set();
   }
   if (call.out) hooks.mark_changed(result.tensor);
   if (extras.count == 0) return std::move(result.tensor);
@@ -150,7 +153,7 @@ PyObject* enter(PyObject* self, PyObject* const* values, Py_ssize_t positional, 
   } catch (const std::bad_alloc&) {
     return PyErr_NoMemory();
   } catch (const std::runtime_error&) {
-    // The planner has refused the call, or no kernel could start. Nothing has been written.
+    // The planner has refused the call, and nothing has been written.
   }
   return PyObject_Vectorcall(hooks.fallback.ptr(), values, positional, keywords);
 }
