@@ -201,7 +201,7 @@ __global__ void __launch_bounds__(kBlockThreads) finish_each(const __grid_consta
 }  // namespace
 
 // A strip takes one block of threads, so large ones must be many. Those no longer stay in a cache. And a
-// ragged word costs as much as a full one, so the shortest segments are quicker in two passes.
+// ragged word costs as much as a full one, so the shortest segments are left to two passes.
 bool rounds_at_once(const Job& job) {
   const auto suit = [](const auto& strips) {
     return strips.words <= 4 * kBlockThreads || strips.count >= 128;
