@@ -8,7 +8,7 @@ from test_observe import assert_steps_as_reference, flag, noisy
 
 
 # A team of two lanes, part of a warp, several warps, several turns, and too long for one kernel.
-@pytest.mark.parametrize("length", [8, 160, 544, 4128, 33_024])
+@pytest.mark.parametrize("length", [8, 160, 544, 4128, 8224, 33_024])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_rows(kernel_backend, length, dtype):
     assert_steps_as_reference([noisy((4, length), dtype)], {"axis": 0})

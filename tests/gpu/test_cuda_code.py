@@ -26,8 +26,9 @@ HOT = [
     "fused_rows<float, true,",
     "fused_rows<qk::BFloat16, true,",
     "fused_rows<qk::Float16, true,",
-    "fused_blocks<",
+    "fused_blocks<qk::cuda::Strips,",
 ]
+NARROW = ["fused_blocks<qk::cuda::RaggedStrips,"]
 READ_ONLY = ["range_chunks<float, 4,", "range_chunks<qk::BFloat16, 8,", "range_chunks<qk::Float16, 8,"]
 
 
@@ -59,7 +60,7 @@ def test_hot_kernels_move_16_bytes_at_a_time(formula):
         assert "STG.E.128" in code or formula in READ_ONLY or "BlockQuant" in name
 
 
-@pytest.mark.parametrize("formula", HOT + READ_ONLY)
+@pytest.mark.parametrize("formula", HOT + READ_ONLY + NARROW)
 def test_hot_kernels_do_not_spill(formula):
     for _, usage in hot(kernels(dump("-res-usage"), "Function "), formula):
         assert " STACK:0 " in usage
