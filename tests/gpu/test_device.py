@@ -246,8 +246,8 @@ def test_only_one_element_parameters_may_stay_on_the_cpu():
 
 def test_a_module_checks_its_parameters_on_any_back_end():
     assert qk.Dequantize(scales((5,)), axis=0)(integers((5, 40))).is_cuda
-    with pytest.raises(ValueError, match="scale"):
-        qk.Dequantize(-scales((5,)), axis=0)
+    with pytest.raises(ValueError, match="input_scale"):
+        qk.Requantize(-scales((5,)), 0, 1.0, 0, axis=0)
 
 
 def test_bad_values_on_the_device_write_only_the_output():
