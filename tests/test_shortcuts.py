@@ -1,4 +1,4 @@
-"""A call on the CPU skips the dispatcher. Nobody must be able to tell, but by its speed."""
+"""A plain call skips the dispatcher. Nobody must be able to tell, but by its speed."""
 
 import inspect
 import pickle

@@ -15,7 +15,7 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 # By default Triton fuses a product into the next sum, and its floor and ceil flush subnormals.
 EXACT = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 
-WARP_AREA = 1024
+WARP_AREA = 1024  # the elements that one warp holds of a tile that is reduced
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -27,7 +27,7 @@ struct Rectangles {
   QK_INLINE int64_t strip() const { return abreast() * width * height; }
 };
 
-// Those that are whole words of the mask wide, or half of one, or one element.
+// The job's blocks, if they are whole words of the mask wide, or half of one, or one element.
 inline std::optional<Rectangles> rectangles_of(const Job& job) {
   if (job.op == Op::kTensorScale || job.blocks.has_ranges) return {};
   int depth = job.nest.depth;

@@ -204,7 +204,8 @@ __global__ void __launch_bounds__(kBlockThreads) finish_each(const __grid_consta
 // ragged word costs as much as a full one, so the shortest segments are left to two passes.
 bool rounds_at_once(const Job& job) {
   const auto suit = [](const auto& strips) {
-    return strips.words <= 4 * kBlockThreads || strips.count >= 128;
+    constexpr unsigned kCachedWords = 4 * kBlockThreads, kEnoughStrips = 128;
+    return strips.words <= kCachedWords || strips.count >= kEnoughStrips;
   };
   if (const auto strips = whole_strips(job)) return suit(*strips);
   const bool scans = job.op != Op::kTensorScale && !job.blocks.has_ranges;
