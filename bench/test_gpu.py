@@ -73,6 +73,10 @@ def training_call(row):
         ),
         "gradient": (partial(ops._straight_through.default, x, mask, x.stride()), 2 * x.nbytes + mask_bytes),
         "LSQ": (partial(ops._lsq.default, y, x, *qparams, **options), 3 * x.nbytes + 6 * each),
+        "gradients of a fold": (
+            partial(ops._fold_gradients.default, y, mask, y.stride(), x, state[0].flatten()),
+            3 * x.nbytes + 2 * each + mask_bytes,
+        ),
         "observe": (observe, observed),
         "observe with codes": (encode, observed + codes.nbytes + mask_bytes),
         "from codes": (
@@ -86,6 +90,7 @@ def training_call(row):
     *(Row("fake_quant", layout) for layout in AWKWARD),
     *(Row("with the mask", layout, BF16) for layout in (GROUPS, SHORT_ROWS)),
     *(Row("LSQ", layout) for layout in (FLAT, GROUPS)),
+    Row("gradients of a fold", ROWS),
     *(Row("observe", layout) for layout in (ROWS, COLUMNS, MAPS)),
     *(Row("observe", layout, BF16) for layout in (ROWS, GROUPS)),
     *(

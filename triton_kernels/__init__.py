@@ -13,6 +13,7 @@ from qk._ops.plan import Call
 from .ascend import ADD_DEQ_RELU, CAST_HALF, run_cast_deq
 from .block_ops import encode_blocks, find_tensor_scale, restore_blocks, round_blocks
 from .elementwise import run_formula
+from .fold import run_fold_gradients
 from .formula import Options, options_of
 from .lsq import run_lsq
 from .nest import nest_of
@@ -62,6 +63,8 @@ def run(call: Call, outputs: Outputs) -> None:
             run_straight_through(call, outputs)
         case "lsq":
             run_lsq(call, outputs, options)
+        case "fold_gradients":
+            run_fold_gradients(call, outputs)
         case "cast_deq":
             run_cast_deq(call, outputs)
         case "cast_half" | "add_deq_relu":

@@ -57,6 +57,7 @@ void visit_forms(const Job& job, Visitor&& visit) {
       return visit(Forms<BlockQuant>{});
     case Op::kBlockDequant:
       return visit(Forms<BlockDequant>{});
+    case Op::kFoldGradients:
     case Op::kTensorScale:
     case Op::kPack:
     case Op::kUnpack:

@@ -16,6 +16,7 @@ enum class Op : uint8_t {
   kDecode,
   kStraightThrough,
   kLsq,
+  kFoldGradients,
   kObserve,  // and then kFakeQuant with what was observed, if there is an output
   kCastDeq,
   kCastHalf,
@@ -42,10 +43,10 @@ QK_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 // The arrays with an entry for each element. All are dense, and in one order.
 struct Streams {
   const void* x = nullptr;
-  const void* second = nullptr;  // another input of x's dtype: an addend, or the incoming gradient
+  const void* second = nullptr;  // another input of x's dtype: an addend, a weight or a gradient
   void* out = nullptr;
-  // Set where the result was inside its range; optional. kStraightThrough reads it, and kDecode reads
-  // `has_code` from here.
+  // Set where the result was inside its range; optional. kStraightThrough and kFoldGradients read it, and
+  // kDecode reads `has_code` from here.
   uint32_t* mask = nullptr;
   uint8_t* codes = nullptr;      // of fake_quant's result; optional
   uint32_t* has_code = nullptr;  // a mask that comes with them
@@ -97,6 +98,13 @@ struct BlockWork : BlockResults {
   bool lacks_tensor_scale = false;  // the format has one, and the caller gave none
 };
 
+// kFoldGradients takes its streams as `count` rows of `length` elements, with a gain for each row.
+struct FoldedRows {
+  int64_t count = 0, length = 0;
+  const float* gain = nullptr;
+  float* gain_gradient = nullptr;
+};
+
 struct Job {
   Op op;
   // Whether the call is known not to be narrow. Zero points on a GPU are left for the kernel to check.
@@ -111,6 +119,7 @@ struct Job {
   Parameter gate;
   Observation observation;
   BlockWork blocks;
+  FoldedRows rows;
   Packing packing;
   DType float8 = DType::kNone;  // the result's dtype, if it is one that kernels see as bytes
 

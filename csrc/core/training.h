@@ -93,4 +93,25 @@ class FoldedFakeQuant : FakeQuant<Element> {
   bool unfold_;
 };
 
+// The gradients of fake_quant(w * g), for a row of weights w that share a gain g. With d the incoming
+// gradient where the mask lets it pass, and 0 elsewhere:
+//   for w   d * g
+//   for g   the row's sum of d * w
+// A product of two floats is exact in a double, so only the additions round. Their order is fixed, which
+// gives every back end the same bits: element i of the row goes to running sum i % kSums, and the upper half
+// of the sums is then added to the lower half until one is left.
+struct FoldGradients {
+  static constexpr int kSums = 32;
+
+  float gain;
+
+  // Returns w's gradient, and adds to `sum` its share of the gain's.
+  template <class F>
+  QK_INLINE F operator()(F grad, auto inside, F w, auto& sum) const {
+    const F d = select(inside, grad, F(0.0f));
+    sum = sum + convert<double>(d) * convert<double>(w);
+    return d * gain;
+  }
+};
+
 }  // namespace qk

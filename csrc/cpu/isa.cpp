@@ -11,16 +11,19 @@
 
 namespace qk::cpu {
 
-#define QK_DECLARE_ISA(name)                     \
-  namespace name {                               \
-  void run_items(const Work&, int64_t, int64_t); \
-  extern const BatchKernels kBatchKernels;       \
-  extern const RangeKernels kRangeKernels;       \
+#define QK_DECLARE_ISA(name)                         \
+  namespace name {                                   \
+  void run_items(const Work&, int64_t, int64_t);     \
+  void fold_gradients(const Job&, int64_t, int64_t); \
+  extern const BatchKernels kBatchKernels;           \
+  extern const RangeKernels kRangeKernels;           \
   }
 QK_DECLARE_ISA(avx512)
 QK_DECLARE_ISA(avx2)
 QK_DECLARE_ISA(neon)
 QK_DECLARE_ISA(scalar)
+
+#define QK_KERNELS_OF(name) name::run_items, name::fold_gradients, &name::kBatchKernels, &name::kRangeKernels
 
 namespace {
 
@@ -52,20 +55,18 @@ std::atomic<const Isa*>& active() {
 std::span<const Isa> isas() {
   static const Isa all[] = {
 #ifdef __x86_64__
-      {"avx512", avx512::run_items, &avx512::kBatchKernels, &avx512::kRangeKernels,
-       has_avx512() ? "" : "this processor lacks AVX-512 F, DQ, BW or VL"},
-      {"avx2", avx2::run_items, &avx2::kBatchKernels, &avx2::kRangeKernels,
-       has_avx2() ? "" : "this processor lacks AVX2 or F16C"},
+      {"avx512", QK_KERNELS_OF(avx512), has_avx512() ? "" : "this processor lacks AVX-512 F, DQ, BW or VL"},
+      {"avx2", QK_KERNELS_OF(avx2), has_avx2() ? "" : "this processor lacks AVX2 or F16C"},
 #else
-      {"avx512", nullptr, nullptr, nullptr, "it needs an x86-64 processor"},
-      {"avx2", nullptr, nullptr, nullptr, "it needs an x86-64 processor"},
+      {.name = "avx512", .missing = "it needs an x86-64 processor"},
+      {.name = "avx2", .missing = "it needs an x86-64 processor"},
 #endif
 #ifdef __aarch64__
-      {"neon", neon::run_items, &neon::kBatchKernels, &neon::kRangeKernels, ""},
+      {"neon", QK_KERNELS_OF(neon), ""},
 #else
-      {"neon", nullptr, nullptr, nullptr, "it needs an AArch64 processor"},
+      {.name = "neon", .missing = "it needs an AArch64 processor"},
 #endif
-      {"scalar", scalar::run_items, &scalar::kBatchKernels, &scalar::kRangeKernels, ""},
+      {"scalar", QK_KERNELS_OF(scalar), ""},
   };
   return all;
 }

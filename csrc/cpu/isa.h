@@ -5,6 +5,10 @@
 #include <span>
 #include <string_view>
 
+namespace qk {
+struct Job;
+}
+
 namespace qk::cpu {
 
 struct RangeKernels;
@@ -14,6 +18,7 @@ struct Work;
 struct Isa {
   std::string_view name;
   void (*run_items)(const Work&, int64_t begin, int64_t end);
+  void (*fold_gradients)(const Job&, int64_t first_row, int64_t last_row);
   const BatchKernels* batches;
   const RangeKernels* ranges;
   std::string_view missing;  // why it cannot run here; empty if it can

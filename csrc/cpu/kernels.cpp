@@ -162,11 +162,7 @@ class FormulaKernel final : public Kernel {
   static QK_INLINE In total(const Vec<In>* parts) {
     In sums[kStep];
     for (int lane = 0; lane < kStep; lane += kLanes) store(sums + lane, parts[lane / kLanes]);
-#pragma GCC unroll 5
-    for (int half = kStep / 2; half > 0; half /= 2) {
-      for (int i = 0; i < half; ++i) sums[i] += sums[i + half];
-    }
-    return sums[0];
+    return add_by_halves(sums);
   }
 
   const Options options_;

@@ -26,6 +26,16 @@ QK_INLINE Vec<T> load_input(const void* data, DType dtype, int64_t at) {
 inline constexpr auto kLesser = [](auto a, auto b) { return a < b ? a : b; };
 inline constexpr auto kGreater = [](auto a, auto b) { return a > b ? a : b; };
 
+// The total of a power of two of running sums, in an order that is the same on every ISA.
+template <class T, int kCount>
+QK_INLINE T add_by_halves(T (&sums)[kCount]) {
+#pragma GCC unroll 5
+  for (int half = kCount / 2; half > 0; half /= 2) {
+    for (int i = 0; i < half; ++i) sums[i] += sums[i + half];
+  }
+  return sums[0];
+}
+
 // The lines of one step. They may lie past the end, which a prefetch may and a pointer may not.
 QK_INLINE void prefetch_step(const void* data, DType dtype, int64_t at) {
   if (kLanes == 1) return;  // the scalar loops never wait for memory

@@ -2,6 +2,7 @@
 
 #include "core/block_job.h"
 #include "cuda/blocks.h"
+#include "cuda/fold.h"
 #include "cuda/lsq.h"
 #include "cuda/map.cuh"
 #include "cuda/observe.h"
@@ -114,6 +115,7 @@ int64_t workspace_bytes(const Job& job) {
 void run(const Job& job, void* workspace, Stream stream) {
   if (job.size == 0) return;
   if (job.op == Op::kObserve) return run_observe(job, workspace, stream);
+  if (job.op == Op::kFoldGradients) return run_fold_gradients(job, stream);
   if (scans_blocks(job.op)) return run_blocks(job, workspace, stream);
   if (job.op == Op::kPack || job.op == Op::kUnpack) return run_packing(job, stream);
   run_formula(job, workspace, stream);

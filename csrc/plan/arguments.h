@@ -270,6 +270,25 @@ struct LsqArguments : GatedFakeQuantArguments {
 };
 Job make_job(const LsqArguments&);
 
+// For the weight and the gain of fake_quant(weight * gain). With no mask, they are those of the product
+// alone.
+struct FoldGradientsArguments {
+  static constexpr Signature kSignature{"_fold_gradients", 5, 5, 2};
+  View grad;
+  const View* mask = nullptr;
+  Sizes strides;  // as for _straight_through, with the first dimension outermost
+  View weight, gain;
+
+  static constexpr void fields(auto& a, auto&& field) {
+    field("grad", a.grad);
+    field("mask", a.mask);
+    field("strides", a.strides);
+    field("weight", a.weight);
+    field("gain", a.gain);
+  }
+};
+Job make_job(const FoldGradientsArguments&);
+
 // observe, alone and fused with fake_quant. Their jobs lack observation.state too.
 
 struct ObserveArguments : GranularityArguments, ActivationArguments {
@@ -511,13 +530,13 @@ struct AddDeqReluArguments {
 };
 Job make_job(const AddDeqReluArguments&);
 
-using Ops =
-    TypeList<RequantArguments, RequantScalarArguments, RequantFixedArguments, QuantArguments,
-             DequantArguments, FakeQuantArguments, GatedFakeQuantArguments, FakeQuantWithMaskArguments,
-             DecodeArguments, StraightThroughArguments, LsqArguments, ObserveArguments,
-             ObserveFakeQuantArguments, ObserveWithCodesArguments, CastDeqArguments, CastHalfArguments,
-             AddDeqReluArguments, TensorScaleArguments, BlockQuantArguments, BlockFakeQuantArguments,
-             BlockFakeQuantWithMaskArguments, BlockDequantArguments, PackArguments, UnpackArguments>;
+using Ops = TypeList<RequantArguments, RequantScalarArguments, RequantFixedArguments, QuantArguments,
+                     DequantArguments, FakeQuantArguments, GatedFakeQuantArguments,
+                     FakeQuantWithMaskArguments, DecodeArguments, StraightThroughArguments, LsqArguments,
+                     FoldGradientsArguments, ObserveArguments, ObserveFakeQuantArguments,
+                     ObserveWithCodesArguments, CastDeqArguments, CastHalfArguments, AddDeqReluArguments,
+                     TensorScaleArguments, BlockQuantArguments, BlockFakeQuantArguments,
+                     BlockFakeQuantWithMaskArguments, BlockDequantArguments, PackArguments, UnpackArguments>;
 
 // Calls `visit` with each op's arguments, at their defaults.
 void for_each_op(auto&& visit) {

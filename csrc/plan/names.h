@@ -22,6 +22,7 @@ inline constexpr Named<Op> kKernels[] = {
     {"decode", Op::kDecode},
     {"straight_through", Op::kStraightThrough},
     {"lsq", Op::kLsq},
+    {"fold_gradients", Op::kFoldGradients},
     {"observe", Op::kObserve},
     {"cast_deq", Op::kCastDeq},
     {"cast_half", Op::kCastHalf},

@@ -53,6 +53,12 @@ void expect_mask(const Planner& planner, std::string_view name, const View& mask
   if (!mask.dense()) planner.refuse(name, " must be contiguous");
 }
 
+void expect_dense(const Checks& checks, Sizes sizes, Sizes strides) {
+  if (strides.size() != sizes.size() || !View{.sizes = sizes, .strides = strides}.dense()) {
+    checks.refuse("strides are ", strides, ", but must be those of a dense tensor of shape ", sizes);
+  }
+}
+
 }  // namespace
 
 void ActivationArguments::copy_to(Options& options, const Checks& checks) const {
@@ -143,11 +149,7 @@ Job make_job(const StraightThroughArguments& arguments) {
   Job job;
   Planner planner(job, Op::kStraightThrough, "fake_quant (backward)", grad, dtypes::kFloats);
   expect_mask(planner, "mask", mask, grad);
-  View saved = grad;
-  saved.strides = strides;
-  if (strides.size() != grad.sizes.size() || !saved.dense()) {
-    planner.refuse("strides are ", strides, ", but must be those of a dense tensor of shape ", grad.sizes);
-  }
+  expect_dense(planner, grad.sizes, strides);
   // Only bits are moved, so the 16- and 32-bit floats go as integers.
   const int bytes = size_of(grad.dtype);
   job.streams.in_dtype = job.streams.out_dtype = bytes == 2   ? DType::kInt16
@@ -162,6 +164,26 @@ Job make_job(const LsqArguments& a) {
   Checks("fake_quant (backward)").expect_like("the gradient", a.grad, "x", a.x.dtype, a.x.sizes, a.x.device);
   if (a.element) Checks("fake_quant (backward)").refuse("the scale of a float element cannot be learned");
   job.op = Op::kLsq;
+  return job;
+}
+
+Job make_job(const FoldGradientsArguments& arguments) {
+  constexpr DType kSingle[] = {DType::kFloat32};
+  const auto& [grad, mask, strides, weight, gain] = arguments;
+  Job job;
+  Planner planner(job, Op::kFoldGradients, "fold (backward)", grad, kSingle);
+  if (grad.rank() == 0 || job.size == 0)
+    planner.refuse("grad has shape ", grad.sizes, ", but must have rows");
+  job.rows = {grad.sizes[0], job.size / grad.sizes[0], static_cast<const float*>(gain.data)};
+  if (mask) expect_mask(planner, "mask", *mask, grad);
+  expect_dense(planner, grad.sizes, strides);
+  if (job.rows.count > 1 && strides[0] != job.rows.length) {
+    planner.refuse("strides are ", strides, ", but the first dimension must be the outermost");
+  }
+  planner.expect_like("weight", weight, "grad", grad.dtype, grad.sizes, grad.device);
+  planner.expect_like("gain", gain, "a value for each row", grad.dtype, grad.sizes.first(1), grad.device);
+  if (!gain.dense()) planner.refuse("gain must be contiguous");
+  planner.finish();
   return job;
 }
 

@@ -38,11 +38,13 @@ struct Hooks {
   }
 };
 
-template <class Arguments>
-const View& input_of(const Arguments& a) {
-  return a.x;
+const View& input_of(const auto& a) {
+  if constexpr (requires { a.x; }) {
+    return a.x;
+  } else {
+    return a.grad;
+  }
 }
-const View& input_of(const plan::StraightThroughArguments& a) { return a.grad; }
 
 // The results that follow an op's first.
 struct Extras {
@@ -50,13 +52,13 @@ struct Extras {
   int count = 0;
 
   template <class T>
-  T* add(const View& x, int64_t size) {
-    Allocated flat = empty_flat(x, size, sizeof(T) == 1 ? DType::kUInt8 : DType::kInt32);
+  T* add(const View& x, int64_t size, DType dtype) {
+    Allocated flat = empty_flat(x, size, dtype);
     tensors[count++] = std::move(flat.tensor);
     return size > 0 ? static_cast<T*>(flat.data) : nullptr;
   }
   uint32_t* add_mask(const View& x, bool wanted = true) {
-    return add<uint32_t>(x, wanted ? ceil_div(x.size(), kMaskBits) : 0);
+    return add<uint32_t>(x, wanted ? ceil_div(x.size(), kMaskBits) : 0, DType::kInt32);
   }
 };
 
@@ -72,10 +74,16 @@ Extras complete(Job& job, const Arguments& a) {
     s.mask = extras.add_mask(a.x, a.with_mask);
   }
   if constexpr (std::is_same_v<Arguments, plan::ObserveWithCodesArguments>) {
-    s.codes = extras.add<uint8_t>(a.x, job.size);
+    s.codes = extras.add<uint8_t>(a.x, job.size, DType::kUInt8);
     s.has_code = extras.add_mask(a.x);
   }
-  if constexpr (requires { a.mask; }) s.mask = static_cast<uint32_t*>(address(a.mask));
+  if constexpr (std::is_same_v<Arguments, plan::FoldGradientsArguments>) {
+    s.second = a.weight.data;
+    job.rows.gain_gradient = extras.add<float>(a.grad, job.rows.count, DType::kFloat32);
+  }
+  if constexpr (requires { a.mask; }) {
+    if (const View* mask = view_of(a.mask)) s.mask = static_cast<uint32_t*>(address(*mask));
+  }
   if constexpr (requires { a.has_code; }) s.mask = static_cast<uint32_t*>(address(a.has_code));
   return extras;
 }
@@ -85,8 +93,11 @@ template <class Arguments>
 bool is_simple(const Call<Arguments>& call) {
   const View& x = input_of(call.arguments);
   if (x.owner == nullptr || x.rank() > kMaxRank || x.size() == 0) return false;
-  if constexpr (std::is_same_v<Arguments, plan::StraightThroughArguments>) {
+  if constexpr (requires { call.arguments.strides; }) {
     if (!std::ranges::equal(x.strides, call.arguments.strides)) return false;
+  }
+  if constexpr (requires { call.arguments.weight; }) {
+    if (!std::ranges::equal(call.arguments.weight.strides, call.arguments.strides)) return false;
   }
   return x.dense() &&
          (!call.out || (x.size() <= kMostOut && std::ranges::equal(x.strides, call.out->strides)));
@@ -174,7 +185,7 @@ py::object make_shortcut(TypeList<Arguments...>, std::string_view op, Hooks hook
 using Shortcuts =
     TypeList<plan::RequantArguments, plan::RequantFixedArguments, plan::QuantArguments,
              plan::DequantArguments, plan::FakeQuantArguments, plan::GatedFakeQuantArguments,
-             plan::FakeQuantWithMaskArguments, plan::StraightThroughArguments,
+             plan::FakeQuantWithMaskArguments, plan::StraightThroughArguments, plan::FoldGradientsArguments,
              plan::ObserveFakeQuantArguments, plan::ObserveWithCodesArguments, plan::DecodeArguments>;
 
 }  // namespace

@@ -187,6 +187,19 @@ std::array<Tensor, 3> kernel(plan::LsqArguments a) {
   return gradients;
 }
 
+std::array<Tensor, 2> kernel(const plan::FoldGradientsArguments& a) {
+  Job job = plan::make_job(a);
+  const Tensor& grad = tensor_of(a.grad);
+  const LaidOut weight(tensor_of(a.weight), a.strides);
+  std::array<Tensor, 2> gradients{gradient_buffer(grad, a.strides, job.streams.x),
+                                  flat(job.rows.count, DType::kFloat32, grad)};
+  job.streams.second = weight.view().data;
+  if (a.mask) job.streams.mask = static_cast<uint32_t*>(const_cast<void*>(a.mask->data));
+  job.rows.gain_gradient = static_cast<float*>(gradients[1].mutable_data());
+  launch_into(job, gradients[0], a.grad.device, true);
+  return gradients;
+}
+
 Tensor kernel(const plan::AddDeqReluArguments& arguments) {
   Job job = plan::make_job(arguments);
   const LaidOut addend(tensor_of(arguments.b), arguments.a.result_strides());

@@ -28,7 +28,7 @@ HOT = [
     "fused_rows<qk::Float16, true,",
     "fused_blocks<qk::cuda::Strips,",
 ]
-NARROW = ["fused_blocks<qk::cuda::RaggedStrips,"]
+NARROW = ["fused_blocks<qk::cuda::RaggedStrips,", "fold_gradients("]
 READ_ONLY = ["range_chunks<float, 4,", "range_chunks<qk::BFloat16, 8,", "range_chunks<qk::Float16, 8,"]
 
 

@@ -31,6 +31,7 @@ def every_op(x, scale, zero_point):
         qk.ascend.cast_deq(q.short(), [DeqScale(0.1 * lane) for lane in range(16)]),
         torch.ops.qk._straight_through(x, mask, y.stride()),
         *torch.ops.qk._lsq(x, x, scale, zero_point, axis=1),
+        *torch.ops.qk._fold_gradients(x, mask, y.stride(), y, x[:, 0, 0].clone()),
         *observed(x, axis=1),
         *observed(x[..., :32], block_size=(1, 1, -1)),
     )

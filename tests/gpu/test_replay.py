@@ -121,6 +121,8 @@ CALLS = [
     ("_straight_through", lambda op: op(tensor(1, 1).expand(40, 64), integers(80), [1, 40])),
     ("_lsq", lambda op: op(tensor(40, 64), *rows(), axis=0)),
     ("_lsq", lambda op: op(tensor(40, 64), tensor(40, 64), number(0.1), tensor(40), axis=0)),
+    ("_fold_gradients", lambda op: op(tensor(40, 27), integers(34), [27, 1], tensor(40, 27), tensor(40))),
+    ("_fold_gradients", lambda op: op(tensor(27, 40).T, None, [27, 1], tensor(27, 40).T, tensor(40))),
     ("requant", lambda op: op(integers(40, 64), tensor(64), None, number(0.5), None, axis=1)),
     ("requant.scalar", lambda op: op(integers(40, 64), 0.01, 0, 0.5, 3)),
     ("requant_fixed", lambda op: op(integers(40, 64), integers(40), integers(40), axis=0)),

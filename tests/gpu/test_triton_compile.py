@@ -225,6 +225,17 @@ def test_decoding_is_exact_and_stores_16_bytes_at_a_time(layout):
     assert not slow_signs(kernel) - {"no 128-bit load"} | inexact_signs(kernel)
 
 
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_folds_gradients_are_one_exact_kernel_for_every_shape(masked):
+    def gradients(rows, length):
+        w = on_device((rows, length))
+        OPS["_fold_gradients"](w, empty_mask(w) if masked else None, w.stride(), w, on_device((rows,)))
+
+    shapes = [(1, 1), (96, 9), (512, 4608), (2**20, 2**13)]
+    (kernel,) = {kernel for shape in shapes for kernel in compiled(gradients, *shape)}
+    assert not slow_signs(kernel) & {"spills", "integer division"} | inexact_signs(kernel)
+
+
 GATED = {"enabled": on_device((1,), torch.int64), "relu": True}
 
 
@@ -316,6 +327,7 @@ def test_every_op_is_compiled():
         "_observe_fake_quant",
         "_observe_with_codes",
         "_decode",
+        "_fold_gradients",
         "requant.scalar",
         *("tensor_scale", "block_quant", "block_dequant", "pack", "unpack"),
         *("block_fake_quant", "_block_fake_quant_with_mask"),

@@ -49,6 +49,7 @@ Case::Case(uint64_t seed) : random_(seed) {
                       Op::kLsq,
                       Op::kLsq,
                       Op::kStraightThrough,
+                      Op::kFoldGradients,
                       Op::kObserve,
                       Op::kObserve,
                       Op::kObserve,
@@ -75,6 +76,8 @@ Case::Case(uint64_t seed) : random_(seed) {
     plan_requant();
   } else if (op == Op::kObserve) {
     plan_observe();
+  } else if (op == Op::kFoldGradients) {
+    plan_fold_gradients();
   } else if (op >= Op::kPack) {
     plan_packing(op);
   } else if (op >= Op::kTensorScale) {
@@ -256,6 +259,31 @@ void Case::plan_affine(Op op) {
   writes_mask = op == Op::kFakeQuant && below(3);
   if (grad) sum_counts[0] = scale.size();
   if (grad && zero_point) sum_counts[1] = zero_point->size();
+}
+
+void Case::plan_fold_gradients() {
+  strides_ = dense_strides(sizes_, false);
+  const Values values = below(4) ? Values::kFinite : Values::kData;
+  const View& grad = input(kFloat32, values);
+  const View& weight = input(kFloat32, values);
+  // Each row has two huge terms that cancel, so that the order of its sum shows.
+  for (int64_t length = grad.size() / sizes_[0], row = 0; row < grad.size(); row += length) {
+    for (const double huge : {0x1p60, -0x1p60}) {
+      const int64_t at = row + below(length);
+      write(const_cast<void*>(grad.data), kFloat32, at, 1);
+      write(const_cast<void*>(weight.data), kFloat32, at, huge);
+    }
+  }
+  View gain = tensor({sizes_[0]}, {1}, kFloat32, values);
+  View mask = tensor({ceil_div(grad.size(), kMaskBits)}, {1}, kInt32, Values::kAnyInt32);
+  const bool masks = below(4);
+  plan_twice([&] {
+    gain.device = mask.device = grad.device;
+    return plan::make_job(
+        plan::FoldGradientsArguments{grad, masks ? &mask : nullptr, strides_, weight, gain});
+  });
+  if (masks)
+    job.streams.mask = device_job.streams.mask = static_cast<uint32_t*>(const_cast<void*>(mask.data));
 }
 
 void Case::plan_observe() {

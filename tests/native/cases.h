@@ -48,6 +48,7 @@ class Case {
 
   void plan_twice(const std::function<qk::Job()>& plan);
   void plan_affine(qk::Op op);
+  void plan_fold_gradients();
   void plan_observe();
   void plan_requant();
   void plan_ascend(qk::Op op);

@@ -64,7 +64,7 @@ Output for_each_block(const char* label, const qk::Job& job, DType dtype) {
 
 struct Results {
   Output out, mask, codes, has_code, scale_sums, zero_point_sums, min, max, scale, zero_point, block_scale,
-      block_offset;
+      block_offset, gain_gradient;
 
   Results(const Case& c, uint64_t seed)
       : out("out", c.job.streams.out_dtype, c.writes_out * output_size(c.job), 0x55,
@@ -79,11 +79,12 @@ struct Results {
         scale("scale", DType::kFloat32, c, 2),
         zero_point("zero point", DType::kInt32, c, 3),
         block_scale(for_each_block("block scale", c.job, c.job.blocks.scale_dtype)),
-        block_offset(for_each_block("block offset", c.job, c.job.blocks.offset_dtype)) {}
+        block_offset(for_each_block("block offset", c.job, c.job.blocks.offset_dtype)),
+        gain_gradient("gain's gradient", DType::kFloat32, c.job.rows.count, 0x55) {}
 
   auto all() const {
-    return std::array{&out, &mask, &codes, &has_code,   &scale_sums,  &zero_point_sums,
-                      &min, &max,  &scale, &zero_point, &block_scale, &block_offset};
+    return std::array{&out, &mask,  &codes,      &has_code,    &scale_sums,   &zero_point_sums, &min,
+                      &max, &scale, &zero_point, &block_scale, &block_offset, &gain_gradient};
   }
 };
 
@@ -95,6 +96,7 @@ void run(const Case& c, std::string_view backend, const Results& results) {
   job.streams.has_code = results.has_code.data<uint32_t>();
   job.blocks.scale = results.block_scale.data<char>();
   job.blocks.offset = results.block_offset.data<char>();
+  job.rows.gain_gradient = results.gain_gradient.data<float>();
   job.sums[0] = results.scale_sums.data<double>();
   job.sums[1] = results.zero_point_sums.data<double>();
   job.observation.state = {results.min.data<float>(), results.max.data<float>(), results.scale.data<float>(),

@@ -1,6 +1,7 @@
 """A batch norm's fold and a clamp run inside the quantizer's kernel."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from graph_support import trained
 from quantizer_support import Function, prepare, scheduled
 from saving_support import Kernels, assert_same_either_way, images, network, once
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from support import assert_same_bits
 
@@ -33,8 +35,7 @@ def test_a_fold_is_one_kernel(frozen):
     with OnWeights() as backward:
         loss.backward()
     assert forward.names == ["_observe_fake_quant"]
-    assert backward.names[:2] == ["_observe_fake_quant", "_straight_through"]
-    assert frozen or len(backward.names) == 2
+    assert backward.names == ["_observe_fake_quant", "_fold_gradients" if frozen else "_straight_through"]
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -55,6 +56,58 @@ def test_a_fused_fold_is_the_fold_in_torch(frozen):
     assert_same_bits(fused[0], apart[0])
     # Unfolding in torch divides the gradient by the gain and multiplies it again, which rounds twice.
     torch.testing.assert_close(fused, apart, rtol=0 if frozen else 3e-7, atol=0)
+
+
+def checkpointed(reentrant):
+    return lambda model, x: once(partial(checkpoint, model, use_reentrant=reentrant), x)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize(
+    "run",
+    [
+        checkpointed(True),
+        checkpointed(False),
+        lambda model, x: once(torch.compile(model, backend="aot_eager", fullgraph=True), x),
+    ],
+    ids=["reentrant", "checkpointed", "compiled"],
+)
+def test_a_frozen_fold_has_the_same_gradients_however_it_runs(run, layout):
+    config, x = scheduled(freeze_batch_norm=0), images()
+
+    def make():
+        return network()[:2].to(memory_format=layout)
+
+    results = (assert_same_either_way("graph", each, config, make, x) for each in (run, once))
+    for ours, theirs in zip(*results, strict=True):
+        assert_same_bits(ours, theirs)
+
+
+FROZEN = {
+    "rows": lambda: nn.Conv2d(3, 8, 3, bias=False),
+    "channels last": lambda: nn.Conv2d(3, 8, 3, bias=False).to(memory_format=torch.channels_last),
+    "transposed": lambda: nn.ConvTranspose2d(3, 8, 3, bias=False),
+}
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("layer", FROZEN)
+def test_a_frozen_fold_has_the_floats_first_and_second_derivatives(backend, layer, hooked):
+    """With fake-quant off, so that the float model is the oracle."""
+    model, x = nn.Sequential(FROZEN[layer](), trained(nn.BatchNorm2d(8))).eval(), images()
+    quantizer, prepared = prepare(copy.deepcopy(model), "graph", None, x)
+    for each in quantizer.quantizers().values():
+        each.disable_fake_quant()
+        if hooked:
+            each.register_forward_hook(lambda *_: None)
+
+    def derivatives(model):
+        parameters = [*model.parameters()]
+        first = torch.autograd.grad(model(x).sin().mean(), parameters)
+        again = torch.autograd.grad(model(x).sin().mean(), parameters, create_graph=True)
+        return first, again, torch.autograd.grad(sum(g.square().sum() for g in again), parameters)
+
+    torch.testing.assert_close(derivatives(prepared.eval()), derivatives(model))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

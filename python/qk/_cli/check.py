@@ -101,14 +101,15 @@ def _observe(device: str) -> list[Tensor]:
 
 
 def _saved_codes(device: str) -> list[Tensor]:
-    """A clamp and codes, the way back from those, and a fold."""
+    """A clamp and codes, the way back from those, and a fold with its gradients."""
     x, int8 = _floats(device), AffineFormat.of(torch.int8)
     state = State.unobserved((), x.device)
     y, mask, codes, has_code = direct().encode(x, *state[:4], with_mask=True, clamp_max=6.0)
     decoded = direct().decode(codes.view(x.shape), state.scale, state.zero_point, has_code)
     state, fold = State.unobserved(x.shape[1:2], x.device), (_channels(device, 1)[0].float(), True)
     unfolded = observe_and_fake_quant(x, Step(int8._replace(axis=1)), state, None, fold)
-    return [y, mask, codes, has_code, decoded, unfolded, *state[:4]]
+    gradients = torch.ops.qk._fold_gradients(y, mask, y.stride(), unfolded, _channels(device, 0)[0].float())
+    return [y, mask, codes, has_code, decoded, unfolded, *state[:4], *gradients]
 
 
 def _formats(device: str) -> list[Tensor]:

@@ -45,7 +45,7 @@ class Call:
 
     @property
     def inputs(self) -> list[Tensor]:
-        """The tensors with an entry for each element: x, and then any addend or incoming gradient."""
+        """The tensors with an entry for each element: x or a gradient, and then any second operand."""
         return [self.arguments[name] for name in self.op.inputs]
 
     @property

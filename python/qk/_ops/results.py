@@ -81,6 +81,10 @@ def gradient_and_sums(a: Arguments) -> tuple[Tensor, ...]:
     return like(x), *(x.new_empty_strided(p.shape, p.stride(), dtype=torch.float64) for p in parameters)
 
 
+def fold_gradients(a: Arguments) -> tuple[Tensor, Tensor]:
+    return gradient(a), a["grad"].new_empty(a["grad"].shape[:1])
+
+
 def block_codes(a: Arguments) -> tuple[Tensor, Tensor, Tensor]:
     x, format = a["x"], format_named(a["format"], "block_quant")
     (of_codes, of_scale, of_offset), counts = format._dtypes(x.dtype), format._counts(x.shape)

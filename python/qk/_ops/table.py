@@ -74,6 +74,7 @@ OPS = {
         Op("_decode", results.floats, _AFFINE),
         Op("_straight_through", results.gradient, inputs=("grad",)),
         Op("_lsq", results.gradient_and_sums, _AFFINE, inputs=("x", "grad")),
+        Op("_fold_gradients", results.fold_gradients, inputs=("grad", "weight")),
         Op("observe", lambda a: None, _AFFINE, autograd="in_place"),
         Op("_observe_fake_quant", results.rounded_and_mask, _AFFINE),
         Op("_observe_with_codes", results.rounded_with_codes, _AFFINE),

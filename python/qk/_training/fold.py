@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.autograd import Function
 
 from qk import _torch
+from qk._ops.table import OPS
 from qk._training.saving import current_saver, derive, is_ordinary
 from qk._training.step import (
     State,
@@ -29,6 +30,9 @@ from qk._training.step import (
     masked,
     observe_and_fake_quant,
 )
+from qk._training.tracing import may_fuse
+
+_fold_gradients = OPS["_fold_gradients"].overload
 
 
 @dataclass
@@ -70,7 +74,11 @@ def fits_kernel(weight: Tensor, gain: Tensor, step: Step) -> bool:
     """The kernel finds a channel's range first, and folds that. So each scale must have one gain."""
     axis, sizes = step.format.axis, gain.shape
     one_each = axis is not None and axis < len(sizes) and sizes.numel() == sizes[axis] == weight.shape[axis]
-    return one_each and weight.dtype == gain.dtype == torch.float32 and weight.numel() > 0
+    return one_each and _suit_kernels(weight, gain)
+
+
+def _suit_kernels(weight: Tensor, gain: Tensor) -> bool:
+    return weight.dtype == gain.dtype == torch.float32 and weight.numel() > 0
 
 
 def in_kernel(
@@ -104,7 +112,7 @@ def _fold_again(step: Step, unfold: bool, ends: tuple[Any, ...], weight: Tensor,
 
 
 class _Folded(Function):
-    """The gradients are those of `fake_quant(weight * gain)`, bit for bit."""
+    """`fake_quant(weight * gain)`, as one kernel each way."""
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, gain: Tensor, arguments: tuple[Any, ...]) -> Any:
@@ -116,9 +124,37 @@ class _Folded(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         mask, weight, gain = ctx.saved_tensors
-        grad, factor = masked(grad, mask, ctx.strides, is_owned=True), _broadcast(gain, weight)
-        of_gain = (grad * weight).sum_to_size(factor.shape).view_as(gain) if ctx.needs_input_grad[1] else None
-        return grad * factor if torch.is_grad_enabled() else grad.mul_(factor), of_gain, None
+        if torch.is_grad_enabled() or not _has_rows(weight, gain, ctx.strides):
+            return *_gradients_in_torch(masked(grad, mask, ctx.strides, is_owned=True), weight, gain), None
+        return *direct().fold_gradients_in_place(grad, mask, ctx.strides, weight, gain), None
+
+
+class _Product(Function):
+    """`weight * gain` for a quantizer that runs apart. It has the gradients of `_Folded`, bit for bit."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, gain: Tensor) -> Any:
+        ctx.save_for_backward(weight, gain)
+        ctx.strides = (product := folded(weight, gain)).stride()
+        return product
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        weight, gain = ctx.saved_tensors
+        if torch.is_grad_enabled() or not _has_rows(weight, gain, ctx.strides):
+            return _gradients_in_torch(grad, weight, gain)
+        return _fold_gradients(grad, None, ctx.strides, weight, gain)
+
+
+def _has_rows(weight: Tensor, gain: Tensor, strides: tuple[int, ...]) -> bool:
+    """Whether each gain has one stretch of memory, as the gradients' kernel needs."""
+    return gain.dim() == 1 and strides[0] * weight.shape[0] == weight.numel()
+
+
+def _gradients_in_torch(grad: Tensor, weight: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
+    """Of `weight * gain`, in any layout. Autograd can differentiate these again."""
+    factor = _broadcast(gain, weight)
+    return grad * factor, (grad * weight).sum_to_size(factor.shape).view_as(gain)
 
 
 @cache
@@ -128,8 +164,9 @@ def _apply_folded() -> Callable[..., Any]:
 
 def in_torch(quantize: Callable[[Tensor], Tensor], weight: Tensor, gain: Tensor, unfold: bool) -> Tensor:
     """For any quantizer, and any layout of the gain."""
-    gain = _broadcast(gain.to(weight.dtype) if unfold else gain, weight)
-    rounded = quantize(derive(folded(weight, gain), folded, weight, gain))
+    gain = gain.to(weight.dtype) if unfold else gain
+    product = _Product.apply if gain.requires_grad and _suit_kernels(weight, gain) and may_fuse() else folded
+    rounded = quantize(derive(product(weight, gain), folded, weight, gain))
     return derive(_unfolded(rounded, weight, gain), _unfolded, rounded, weight, gain) if unfold else rounded
 
 
@@ -138,5 +175,6 @@ def folded(weight: Tensor, gain: Tensor) -> Tensor:
 
 
 def _unfolded(rounded: Tensor, weight: Tensor, gain: Tensor) -> Tensor:
+    gain = _broadcast(gain, weight)
     silent = gain == 0
     return torch.where(silent, weight, rounded / (gain + silent))

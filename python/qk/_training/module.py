@@ -33,18 +33,12 @@ from qk._training.state import (
     size_range,
 )
 from qk._training.step import Fold, State, Step, fake_quant, observe_and_fake_quant
-from qk._training.tracing import RealFlags, exporting, exporting_to_onnx, is_on
+from qk._training.tracing import RealFlags, exporting, exporting_to_onnx, is_on, may_fuse
 
 
 def is_plain_call() -> bool:
     """Whether this is a plain eager call: nothing traces it, transforms it, or will repeat it."""
     return not (torch.compiler.is_compiling() or _torch.may_be_checkpointed() or _torch.is_transformed())
-
-
-@_torch.runs_for_real
-def _may_fuse() -> bool:
-    """Whether any other call can still be one kernel."""
-    return not (exporting() or _torch.is_transformed())
 
 
 def _repeatable_step(
@@ -147,7 +141,7 @@ class FakeQuantModule(ExactBuffers):
                 return run(saver, x, step, state, enabled, self._stages.rule.dynamic)
             return observe_and_fake_quant(x, step, state, enabled)
         again = self._is_rounded_again()
-        if self._stages.fused and _may_fuse():
+        if self._stages.fused and may_fuse():
             return _repeatable_step(x, step, state, self.fake_quant_enabled, again=again)
 
         # From here on the ops are public ones, as an exported program's must be. They are the same in a
@@ -167,7 +161,7 @@ class FakeQuantModule(ExactBuffers):
         """Whether to ask the compiler for that. Inside a checkpoint, it decides for itself."""
         if not (self._rounds_again and torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled()):
             return False
-        return _may_fuse() and not _torch.in_compiled_subgraph()
+        return may_fuse() and not _torch.in_compiled_subgraph()
 
     def _observing_once(self, state: State) -> State:
         if not recompute.may_repeat():
@@ -204,7 +198,7 @@ class FakeQuantModule(ExactBuffers):
         step, plain = self._step_for(weight), is_plain_call()
         if unfold and not plain:  # a live batch norm's statistics move before any recomputation
             gain = recompute.remembered(gain, self.zero_point, self.fake_quant_enabled)[0]
-        repeatable = not plain and unfold and _may_fuse()
+        repeatable = not plain and unfold and may_fuse()
         if not ((plain or repeatable) and self._is_bare() and fold.fits_kernel(weight, gain, step)):
             return fold.in_torch(self, weight, gain, unfold)
         state: Any = self._state_for(weight, step)

@@ -191,6 +191,7 @@ class _Direct(NamedTuple):
     round: Callable[..., Any]
     mask_in_place: Callable[..., Any]
     encode_in_place: Callable[..., Any]
+    fold_gradients_in_place: Callable[..., Any]
     apply: Callable[..., Any]
     attach: Callable[..., Any]
 
@@ -198,10 +199,22 @@ class _Direct(NamedTuple):
 @cache
 def direct() -> _Direct:
     """A small tensor's step is mostly Python, so the fused path skips torch's wrappers."""
-    names = "_observe_fake_quant", "_straight_through", "_observe_with_codes", "_decode", "gated_fake_quant"
-    ops = [shortcut(name, _torch.direct_call(OPS[name].overload)) for name in names]
-    in_place = [shortcut(names[i], ops[i], overwrites=True) for i in (1, 2)]
-    return _Direct(*ops, *in_place, *map(_torch.direct_apply, (_Fused, _Attached)))
+
+    def of(name: str, overwrites: bool = False) -> Callable[..., Any]:
+        return shortcut(name, _torch.direct_call(OPS[name].overload), overwrites)
+
+    return _Direct(
+        step=of("_observe_fake_quant"),
+        mask=of("_straight_through"),
+        encode=of("_observe_with_codes"),
+        decode=of("_decode"),
+        round=of("gated_fake_quant"),
+        mask_in_place=of("_straight_through", overwrites=True),
+        encode_in_place=of("_observe_with_codes", overwrites=True),
+        fold_gradients_in_place=of("_fold_gradients", overwrites=True),
+        apply=_torch.direct_apply(_Fused),
+        attach=_torch.direct_apply(_Attached),
+    )
 
 
 def fused_options(step: Step) -> tuple[Any, ...]:

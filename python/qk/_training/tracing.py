@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.jit import is_tracing  # type: ignore[attr-defined]
 
-from qk._torch import read_untraced, runs_for_real
+from qk._torch import is_transformed, read_untraced, runs_for_real
 
 
 def is_traced() -> bool:
@@ -19,6 +19,12 @@ def is_traced() -> bool:
 def exporting() -> bool:
     """Whether ops are being recorded as a program that users keep. Traced, torch 2.11 would always say so."""
     return torch.compiler.is_exporting() or (not torch.compiler.is_compiling() and is_tracing())
+
+
+@runs_for_real
+def may_fuse() -> bool:
+    """Whether qk's private ops and autograd Functions may run. Exporters and transforms need public ops."""
+    return not (exporting() or is_transformed())
 
 
 @runs_for_real

@@ -52,6 +52,12 @@ def lsq(dtype, groups, **options):
     return lambda: ops._lsq(grad, x, *parameters, **options), x.numel(), 3 * dtype.itemsize
 
 
+def fold_gradients(shape):
+    grad, weight = torch.randn(2, *shape)
+    mask, gain = torch.full((grad.numel() // 32,), -1, dtype=torch.int32), torch.randn(len(grad))
+    return lambda: ops._fold_gradients(grad, mask, grad.stride(), weight, gain), grad.numel(), 12 + MASK
+
+
 def observe(dtype, shape, groups, codes=False, folded=False, **options):
     """A single group has to be read twice. Others are counted as if they were read once."""
     x, op = torch.randn(shape).to(dtype), ops._observe_with_codes if codes else ops._observe_fake_quant
@@ -114,6 +120,7 @@ CALLS = {
     "float32 observe, fold and unfold, rows of 4,096, divide": lambda: observe(
         F32, SQUARE, (4096,), folded=True, axis=0, **AS_QUANTIZER
     ),
+    "float32 gradients of a fold, rows of 4,096": lambda: fold_gradients(SQUARE),
     "float32 observe with codes, rows of 4,096": lambda: observe(F32, SQUARE, (4096,), codes=True, axis=0),
     "float32 from codes, per tensor": decode,
     **{f"bfloat16 {name}": partial(block_fake_quant, BF16, name) for name in FORMATS},

@@ -269,6 +269,7 @@ arithmetic("FADD", F32, np.add)
 arithmetic("FMUL", F32, np.multiply)
 arithmetic("FFMA", F32, lambda a, b, c: (a.astype(F64) * b + c).astype(F32))
 arithmetic("DADD", F64, np.add)
+arithmetic("DMUL", F64, np.multiply)
 
 
 @operation("HFMA2")

@@ -170,6 +170,16 @@ def folded_fake_quant(w: Tensor, each: Granularity, a: Any) -> tuple[Tensor, Ten
     return torch.where(gain == 0, w, fake.y / gain), fake.inside | (gain == 0)
 
 
+def sum_rows(terms: Tensor) -> Tensor:
+    """In the order of a gain's gradient: term i goes to running sum i % 32, and those are added by halves."""
+    sums = terms.new_zeros(len(terms), 32)
+    for step in terms.split(32, 1):
+        sums[:, : step.shape[1]] += step
+    while sums.shape[1] > 1:
+        sums = torch.add(*sums.chunk(2, 1))
+    return sums[:, 0]
+
+
 def encode(x: Tensor, each: Granularity, a: Any) -> tuple[Tensor, Tensor]:
     """The codes of gated_fake_quant's result, counted from the lowest, and which elements have one."""
     has_code = ~x.isnan() & each.is_on(a.gate)

@@ -27,7 +27,7 @@ class Outputs:
     mask: Tensor | None = None  # set where the result was in range; spare bits are 0
     codes: Tensor | None = None  # of fake_quant's result, flat
     has_code: Tensor | None = None  # a mask that comes with them
-    sums: Sequence[Tensor] = ()  # LSQ's, each with its parameter's strides
+    sums: Sequence[Tensor] = ()  # the parameters' gradients, each with its parameter's strides
     keep_other_half: bool = False  # of cast_deq's blocks; otherwise it is zeroed
     scale: Tensor | None = None  # block_quant's
     offset: Tensor | None = None
@@ -92,6 +92,8 @@ def _allocating(run: Run, op: Op, *args: Any, **kwargs: Any) -> Any:
             if call.arguments[name] is not None
         }
         _launch(run, plan(op, {**call.arguments, **dense}), Outputs(results[0], sums=sums))
+    elif call.job.kernel == "fold_gradients":
+        _launch(run, call, Outputs(results[0], sums=results[1:]))
     elif call.job.kernel == "block_quant":
         codes, scale, offset = results
         _launch(run, call, Outputs(codes, scale=scale, offset=offset if offset.numel() else None))

@@ -55,6 +55,15 @@ def _lsq(call: Call, each: Granularity, a: Any, outputs: Outputs) -> Tensor:
     return torch.where(fake.inside, a.grad, 0)
 
 
+def _fold_gradients(a: Any, outputs: Outputs) -> Tensor:
+    passed = a.grad if a.mask is None else torch.where(_unpack(a.mask, a.grad), a.grad, 0)
+    terms = a.grad.new_empty_strided(a.grad.shape, a.strides, dtype=torch.float64)
+    terms.copy_(passed.double() * a.weight.double())
+    length = terms[0].numel()
+    outputs.sums[0].copy_(definitions.sum_rows(terms.as_strided((len(terms), length), (length, 1))))
+    return passed * a.gain.view(-1, *[1] * (passed.dim() - 1))  # type: ignore[no-any-return]
+
+
 def _cast_deq(a: Any, outputs: Outputs) -> Tensor:
     y, result = definitions.cast_deq(a.x, a.deq), outputs.result
     if a.half_block is None or result is None:
@@ -96,6 +105,8 @@ def run(call: Call, outputs: Outputs) -> None:
             y = _lsq(call, each, a, outputs)
         case "straight_through":
             y = torch.where(_unpack(a.mask, x), x, 0)
+        case "fold_gradients":
+            y = _fold_gradients(a, outputs)
         case "cast_deq":
             y = _cast_deq(a, outputs)
         case "cast_half":
