@@ -3,6 +3,7 @@
 import copy
 import pickle
 import random
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -217,6 +218,18 @@ def test_noise_between_a_layer_and_its_batch_norm_prevents_folding(x):
     quantizer, prepared = prepare(model, x)
     assert "not folded" in left_float(quantizer)["2"]
     assert_same_as_float(quantizer, prepared, model, x)
+
+
+@pytest.mark.parametrize("name", ["in", "lambda", 'a"b', "a\\x"])
+def test_a_name_that_fx_cannot_write_is_refused_only_if_the_graph_reads_it(x, name):
+    def around(layer):
+        return nn.Sequential(nn.Sequential(OrderedDict({"a-b": nn.Linear(4, 4), name: layer})))
+
+    for layer in (nn.Linear(4, 4), nn.BatchNorm1d(4, affine=False)):
+        with pytest.raises(RuntimeError, match=r"(?s)Rename it.*execution_mode='eager'"):
+            prepare(around(layer), x)
+    model = around(nn.Sigmoid())
+    assert_same_as_float(*prepare(model, x), model, x)
 
 
 @pytest.mark.parametrize(

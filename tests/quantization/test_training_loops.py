@@ -301,6 +301,15 @@ def test_graph_mode_says_what_to_hook():
     assert seen[0].shape == (6, 4, 2) and seen[0].requires_grad
 
 
+def test_a_hook_on_a_folded_batch_norm_runs_while_that_is_live():
+    x, seen = torch.randn(4, 2, 5), []
+    _, prepared = prepare(nn.Sequential(nn.Conv1d(2, 3, 1), nn.BatchNorm1d(3)), "graph", example=x)
+    with pytest.warns(UserWarning, match="does not call 1 in eval mode or once it is frozen"):
+        prepared[1].register_forward_hook(lambda norm, *_: seen.append(norm.training))
+    prepared.train()(x), prepared.eval()(x)
+    assert seen == [True]
+
+
 def test_a_prepared_model_pickles_inside_a_context_and_is_not_driven():
     quantizer = Quantizer(mlp(), QuantizerConfig(execution_mode="eager"))
     prepared = quantizer.prepare(batch(0))

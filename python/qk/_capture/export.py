@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import keyword
 import math
 import pickle
 import random
@@ -77,9 +78,22 @@ def _capture_modes(model: nn.Module, example: Example, constants: Constants) -> 
                 continue
             exported, branches, notes = _export(model, example)
         graph = flatten(exported, model, constants)
+        _expect_writable_names(graph)
         convention = convention_of(model, example.inputs, exported, branches)
         captures[key] = Capture(flags, graph, convention, notes)
     return list(captures.values())
+
+
+def _expect_writable_names(graph: fx.Graph) -> None:
+    """torch.fx writes each attribute's name into Python code as it is."""
+    for node in graph.nodes:
+        path = node.target if node.op == "get_attr" else node.meta.get("norm", "")
+        for name in path.split("."):
+            if keyword.iskeyword(name) or '"' in name or "\\" in name:
+                raise Uncapturable(
+                    f"{path} has the name {name!r} in it, and torch.fx cannot write a Python keyword, a "
+                    "double quote or a backslash. Rename it"
+                )
 
 
 def _export(model: nn.Module, example: Example) -> tuple[torch.export.ExportedProgram, list[Any], list[str]]:

@@ -39,6 +39,8 @@ def explain_hooks(model: nn.Module, placement: Placement) -> Iterator[str]:
         for scope in accumulate(owner.split("."), "{}.{}".format)
     }
     called = {"", *(node.target for node in prepared.inference_graph().nodes if node.op == "call_module")}
+    # A folded batch norm is handed to its layer, which calls it while it is live.
+    folded = {node.target for node in prepared.training_graph().find_nodes(op="get_attr")}
     for name, module in model.named_modules():
         if name in called:
             advice = "Register it on the prepared model instead"
@@ -56,4 +58,5 @@ def explain_hooks(model: nn.Module, placement: Placement) -> Iterator[str]:
         if name not in called:
             for attribute in _torch.forward_hooks(module):
                 vars(prepared.get_submodule(name))[attribute] = table = _DeadHooks()
-                table.message = f"graph mode does not call {name}, so this hook will not run. {advice}"
+                when = " in eval mode or once it is frozen" if name in folded else ""
+                table.message = f"graph mode does not call {name}{when}, so this hook will not run. {advice}"
