@@ -25,9 +25,11 @@ def run_on_two_ranks(file, folder):
 
 @contextmanager
 def as_rank():
-    """For the file's main block. Gives the rank, and a folder that both can see."""
+    """For the file's main block. Gives the rank and a folder that both can see, and then ends the process."""
     rank, folder = int(sys.argv[1]), Path(sys.argv[2])
     store = dist.FileStore(str(folder / "store"), 2)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=200))
     yield rank, folder
     dist.destroy_process_group()
+    # A device mesh keeps gloo's threads alive, and one that frees a tensor while Python shuts down aborts.
+    os._exit(0)

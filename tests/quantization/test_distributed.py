@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from quantizer_support import assert_same, batch, mlp, prepare, scheduled, train_step
+from quantizer_support import assert_same, batch, cnn, mlp, prepare, scheduled, train_step
 
 from qk.quantization import QuantizationSpec
 from ranks import as_rank, run_on_two_ranks
@@ -69,7 +69,7 @@ def check_histograms(rank, mode):
     assert next(iter(quantizer.quantizers().values())).max_val > 95
 
 
-def check_saved_codes(rank, mode):
+def check_saved_codes(rank, mode, make=mlp, config=None, shape=(8,)):
     from torch.distributed.fsdp import fully_shard
 
     def sharded(model):
@@ -80,12 +80,12 @@ def check_saved_codes(rank, mode):
     for wrap in (torch.nn.parallel.DistributedDataParallel, sharded):
         gradients = []
         for save_codes in (True, False):
-            quantizer, prepared = prepare(mlp(), mode, save_codes=save_codes)
+            quantizer, prepared = prepare(make(), mode, config, batch(0, shape), save_codes=save_codes)
             model = wrap(prepared)
             optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
             with quantizer.training_mode(model):
                 for step in range(2):
-                    train_step(model, optimizer, batch(rank + step).requires_grad_())
+                    train_step(model, optimizer, batch(rank + step, shape).requires_grad_())
             gradients.append([getattr(p.grad, "full_tensor", p.grad.clone)() for p in model.parameters()])
         assert_same(*gradients)
         assert_same(*on_both_ranks(gradients[0]))
@@ -97,3 +97,4 @@ if __name__ == "__main__":
             check_merging(rank, mode)
             check_histograms(rank, mode)
             check_saved_codes(rank, mode)
+        check_saved_codes(rank, "graph", cnn, scheduled(freeze_batch_norm=0), (2, 4))
