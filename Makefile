@@ -137,7 +137,7 @@ $(OLDEST_VENV)/requirements:
 test-oldest: $(OLDEST_VENV)/requirements $(CUDA_VENV)/qk
 	$(OLDEST_VENV)/bin/pip install -q --no-deps --force-reinstall build/wheel/*.whl
 	$(OLDEST_VENV)/bin/pytest -q $(ONE_ISA) $(OP_TESTS) $(TRITON_CODE_TESTS)
-	$(OLDEST_VENV)/bin/pytest -q $(ONE_ISA) tests/gpu/test_models.py -k 'not onnx and not language'
+	$(OLDEST_VENV)/bin/pytest -q $(ONE_ISA) tests/gpu/test_models.py tests/quantization/test_fusion.py -k 'not onnx and not language'
 	TRITON_INTERPRET=1 $(OLDEST_VENV)/bin/pytest -q $(IN_INTERPRETER) $(OP_TESTS)
 
 # --- The GPU back ends. Only gpu-check needs a GPU.

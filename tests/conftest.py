@@ -72,7 +72,9 @@ def backend(request):
             _C.choose_isa(request.param)
         stack.enter_context(qk.use_backend(name))
         if device != "cpu":
-            stack.enter_context(torch.backends.cudnn.flags(enabled=True, deterministic=True))
+            stack.enter_context(
+                torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
+            )
             stack.enter_context(torch.device(device))
         yield request.param
 

@@ -10,7 +10,7 @@ from graph_support import trained
 from quantizer_support import Function, prepare, scheduled
 from saving_support import Kernels, assert_same_either_way, images, network, once
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from support import assert_same_bits
 
@@ -58,8 +58,11 @@ def test_a_fused_fold_is_the_fold_in_torch(frozen):
     torch.testing.assert_close(fused, apart, rtol=0 if frozen else 3e-7, atol=0)
 
 
-def checkpointed(reentrant):
-    return lambda model, x: once(partial(checkpoint, model, use_reentrant=reentrant), x)
+KEPT_OPS = [torch.ops.aten.add.Tensor, torch.ops.aten.div.Tensor]  # those of a gain
+
+
+def checkpointed(reentrant, **options):
+    return lambda model, x: once(partial(checkpoint, model, use_reentrant=reentrant, **options), x)
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
@@ -68,9 +71,10 @@ def checkpointed(reentrant):
     [
         checkpointed(True),
         checkpointed(False),
+        checkpointed(False, context_fn=partial(create_selective_checkpoint_contexts, KEPT_OPS)),
         lambda model, x: once(torch.compile(model, backend="aot_eager", fullgraph=True), x),
     ],
-    ids=["reentrant", "checkpointed", "compiled"],
+    ids=["reentrant", "checkpointed", "selective", "compiled"],
 )
 def test_a_frozen_fold_has_the_same_gradients_however_it_runs(run, layout):
     config, x = scheduled(freeze_batch_norm=0), images()
@@ -83,6 +87,13 @@ def test_a_frozen_fold_has_the_same_gradients_however_it_runs(run, layout):
         assert_same_bits(ours, theirs)
 
 
+def test_a_selective_checkpoint_may_keep_the_ops_of_a_live_norms_gain():
+    run = checkpointed(False, context_fn=partial(create_selective_checkpoint_contexts, KEPT_OPS))
+    results = (assert_same_either_way("graph", each, None, lambda: network()[:2]) for each in (run, once))
+    kept, plain = (each[:5] for each in results)  # torch's own batch norm counts a recomputation as a batch
+    torch.testing.assert_close(kept, plain, rtol=0, atol=0)
+
+
 FROZEN = {
     "rows": lambda: nn.Conv2d(3, 8, 3, bias=False),
     "channels last": lambda: nn.Conv2d(3, 8, 3, bias=False).to(memory_format=torch.channels_last),
@@ -90,15 +101,15 @@ FROZEN = {
 }
 
 
-@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("way", ["fused", "hooked", "compiled"])
 @pytest.mark.parametrize("layer", FROZEN)
-def test_a_frozen_fold_has_the_floats_first_and_second_derivatives(backend, layer, hooked):
+def test_a_frozen_fold_has_the_floats_first_and_second_derivatives(backend, layer, way):
     """With fake-quant off, so that the float model is the oracle."""
     model, x = nn.Sequential(FROZEN[layer](), trained(nn.BatchNorm2d(8))).eval(), images()
     quantizer, prepared = prepare(copy.deepcopy(model), "graph", None, x)
     for each in quantizer.quantizers().values():
         each.disable_fake_quant()
-        if hooked:
+        if way == "hooked":
             each.register_forward_hook(lambda *_: None)
 
     def derivatives(model):
@@ -107,7 +118,19 @@ def test_a_frozen_fold_has_the_floats_first_and_second_derivatives(backend, laye
         again = torch.autograd.grad(model(x).sin().mean(), parameters, create_graph=True)
         return first, again, torch.autograd.grad(sum(g.square().sum() for g in again), parameters)
 
+    prepared = torch.compile(prepared, backend="eager", fullgraph=True) if way == "compiled" else prepared
     torch.testing.assert_close(derivatives(prepared.eval()), derivatives(model))
+
+
+def test_a_lone_channel_has_a_row_whatever_its_stride():
+    model, x = nn.Sequential(nn.Linear(300, 1), trained(nn.BatchNorm1d(1))), torch.randn(4, 300)
+    model[0].weight.data = torch.randn(1, 400)[:, :300]
+    _, prepared = prepare(model, "graph", None, x)
+    for run in (once, checkpointed(False)):
+        loss = run(prepared.eval(), x)
+        with Kernels() as backward:
+            loss.backward()
+        assert "_fold_gradients" in backward.names
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import keyword
 import math
 import pickle
@@ -9,6 +10,7 @@ import random
 import sys
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -84,15 +86,21 @@ def _capture_modes(model: nn.Module, example: Example, constants: Constants) -> 
     return list(captures.values())
 
 
+def _quoted(name: str) -> object:
+    """What Python makes of the name between double quotes."""
+    with suppress(SyntaxError, ValueError):
+        return ast.literal_eval(f'"{name}"')
+    return None
+
+
 def _expect_writable_names(graph: fx.Graph) -> None:
     """torch.fx writes each attribute's name into Python code as it is."""
     for node in graph.nodes:
         path = node.target if node.op == "get_attr" else node.meta.get("norm", "")
         for name in path.split("."):
-            if keyword.iskeyword(name) or '"' in name or "\\" in name:
+            if keyword.iskeyword(name) or _quoted(name) != name:
                 raise Uncapturable(
-                    f"{path} has the name {name!r} in it, and torch.fx cannot write a Python keyword, a "
-                    "double quote or a backslash. Rename it"
+                    f"torch.fx cannot write the name {name!r}, in {path!r}, as Python code. Rename it"
                 )
 
 

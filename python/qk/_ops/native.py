@@ -18,7 +18,7 @@ except ImportError as error:
 __all__ = ["CUDA_MISMATCH", "CUDA_MISSING", "LIBRARY", "_C", "why_unserved"]
 
 # Registrations made from Python last as long as this object.
-LIBRARY = torch.library.Library("qk", "IMPL")
+LIBRARY = torch.library.Library("qk", "FRAGMENT")
 
 if _isa := os.environ.get("QK_CPU_ISA"):
     try:

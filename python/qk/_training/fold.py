@@ -19,8 +19,10 @@ from torch import Tensor, nn
 from torch.autograd import Function
 
 from qk import _torch
+from qk._ops.native import LIBRARY
 from qk._ops.table import OPS
 from qk._training.saving import current_saver, derive, is_ordinary
+from qk._training.sharded import is_dtensor
 from qk._training.step import (
     State,
     Step,
@@ -54,7 +56,7 @@ class FunctionalNorm:
 
 def gain_of(norm: FunctionalNorm, detached: bool = False) -> Tensor:
     """In eval mode, a batch norm multiplies each channel by this."""
-    deviation = (norm.running_var + norm.eps).sqrt_()
+    deviation = (norm.running_var + norm.eps).sqrt()
     if (gamma := norm.weight) is None:
         return deviation.reciprocal()
     return (gamma.detach() if detached else gamma) / deviation
@@ -124,9 +126,11 @@ class _Folded(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         mask, weight, gain = ctx.saved_tensors
-        if torch.is_grad_enabled() or not _has_rows(weight, gain, ctx.strides):
-            return *_gradients_in_torch(masked(grad, mask, ctx.strides, is_owned=True), weight, gain), None
-        return *direct().fold_gradients_in_place(grad, mask, ctx.strides, weight, gain), None
+        if _takes_one_kernel(ctx, weight, gain):
+            return *direct().fold_gradients_in_place(grad, mask, ctx.strides, weight, gain), None
+        grad, factor = masked(grad, mask, ctx.strides, is_owned=True), _broadcast(gain, weight)
+        of_gain = _gain_gradient(ctx, grad, weight, gain)
+        return grad * factor if torch.is_grad_enabled() else grad.mul_(factor), of_gain, None
 
 
 class _Product(Function):
@@ -134,27 +138,36 @@ class _Product(Function):
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, gain: Tensor) -> Any:
+        product = weight * _broadcast(gain, weight)
         ctx.save_for_backward(weight, gain)
-        ctx.strides = (product := folded(weight, gain)).stride()
+        ctx.strides = product.stride()
         return product
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         weight, gain = ctx.saved_tensors
-        if torch.is_grad_enabled() or not _has_rows(weight, gain, ctx.strides):
-            return _gradients_in_torch(grad, weight, gain)
-        return _fold_gradients(grad, None, ctx.strides, weight, gain)
+        if _takes_one_kernel(ctx, weight, gain):
+            return _fold_gradients(grad, None, ctx.strides, weight, gain)
+        return grad * _broadcast(gain, weight), _gain_gradient(ctx, grad, weight, gain)
 
 
-def _has_rows(weight: Tensor, gain: Tensor, strides: tuple[int, ...]) -> bool:
-    """Whether each gain has one stretch of memory, as the gradients' kernel needs."""
-    return gain.dim() == 1 and strides[0] * weight.shape[0] == weight.numel()
+# As an op, it is closed to Dynamo, which would trace the backward pass once and so lose second derivatives.
+LIBRARY.define("_fold(Tensor weight, Tensor gain) -> Tensor")
+LIBRARY.impl("_fold", _Product.apply, "CompositeImplicitAutograd")
+_product = torch.ops.qk._fold.default
 
 
-def _gradients_in_torch(grad: Tensor, weight: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
-    """Of `weight * gain`, in any layout. Autograd can differentiate these again."""
-    factor = _broadcast(gain, weight)
-    return grad * factor, (grad * weight).sum_to_size(factor.shape).view_as(gain)
+def _takes_one_kernel(ctx: Any, weight: Tensor, gain: Tensor) -> bool:
+    """The gradients' kernel has no derivative, and needs each gain to have one stretch of memory."""
+    rows = weight.shape[0]
+    has_rows = gain.dim() == 1 and (rows == 1 or ctx.strides[0] * rows == weight.numel())
+    return has_rows and not torch.is_grad_enabled()
+
+
+def _gain_gradient(ctx: Any, grad: Tensor, weight: Tensor, gain: Tensor) -> Tensor | None:
+    if not ctx.needs_input_grad[1]:
+        return None
+    return (grad * weight).sum_to_size(_broadcast(gain, weight).shape).view_as(gain)
 
 
 @cache
@@ -165,7 +178,8 @@ def _apply_folded() -> Callable[..., Any]:
 def in_torch(quantize: Callable[[Tensor], Tensor], weight: Tensor, gain: Tensor, unfold: bool) -> Tensor:
     """For any quantizer, and any layout of the gain."""
     gain = gain.to(weight.dtype) if unfold else gain
-    product = _Product.apply if gain.requires_grad and _suit_kernels(weight, gain) and may_fuse() else folded
+    has_kernel = gain.requires_grad and _suit_kernels(weight, gain) and not is_dtensor(weight)
+    product = _product if has_kernel and may_fuse() else folded
     rounded = quantize(derive(product(weight, gain), folded, weight, gain))
     return derive(_unfolded(rounded, weight, gain), _unfolded, rounded, weight, gain) if unfold else rounded
 

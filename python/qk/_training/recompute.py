@@ -21,6 +21,7 @@ from torch import Tensor
 from qk import _torch
 from qk._ops.autograd import Masked, marks_state_changed
 from qk._ops.cuda_graphs import is_being_captured
+from qk._ops.native import LIBRARY
 from qk._ops.table import OPS
 from qk._training.ddp import keep_ranges_local
 from qk._training.step import Fold, State, Step, fused_options
@@ -183,14 +184,11 @@ def _never_recomputed(scale: Tensor, zero_point: Tensor, enabled: Tensor) -> InU
     return snapshot
 
 
-_LIBRARY = torch.library.Library("qk", "FRAGMENT")
-
-
 def define(schema: str, kernel: Any, autograd: Any, fake: Any) -> Any:
-    name = _LIBRARY.define(schema)
-    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
-    _LIBRARY.impl(name, autograd, "Autograd")
-    torch.library.register_fake(f"qk::{name}", fake, lib=_LIBRARY)
+    name = LIBRARY.define(schema)
+    LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    LIBRARY.impl(name, autograd, "Autograd")
+    torch.library.register_fake(f"qk::{name}", fake, lib=LIBRARY)
     return getattr(torch.ops.qk, name).default
 
 
@@ -200,7 +198,7 @@ _step = define(
     lambda x, *args: WithMask.apply(x, _kept_step, args),
     FUSED.overload,
 )
-_LIBRARY.impl("_repeatable_step", partial(marks_state_changed, _step), "ADInplaceOrView")
+LIBRARY.impl("_repeatable_step", partial(marks_state_changed, _step), "ADInplaceOrView")
 unless_repeated = define(
     "_unless_repeated(Tensor observer_enabled, Tensor name) -> Tensor",
     _unless_repeated,

@@ -13,6 +13,8 @@ from torch import nn
 from qk import _torch
 from qk.quantization._placement import Placement
 
+_WHILE_FOLDED = " in eval mode or once it is frozen, so this hook will not run then"
+
 
 class _DeadHooks(OrderedDict[int, Any]):
     """Stands in for a module's table of hooks, and warns as one is added."""
@@ -56,7 +58,7 @@ def explain_hooks(model: nn.Module, placement: Placement) -> Iterator[str]:
                 f"again: only what it did to tensors is in the graph. {advice}"
             )
         if name not in called:
+            outcome = _WHILE_FOLDED if name in folded else ", so this hook will not run"
             for attribute in _torch.forward_hooks(module):
                 vars(prepared.get_submodule(name))[attribute] = table = _DeadHooks()
-                when = " in eval mode or once it is frozen" if name in folded else ""
-                table.message = f"graph mode does not call {name}{when}, so this hook will not run. {advice}"
+                table.message = f"graph mode does not call {name}{outcome}. {advice}"

@@ -42,7 +42,7 @@ class Layer(nn.Module):
             weight = quantizer._for_layer(weight)
         elif norm.training and not self.frozen:
             # One bad batch leaves the statistics NaN for good, and float training would go on regardless.
-            gain = gain_of(norm, detached=True).nan_to_num_(1, 1, 1)
+            gain = gain_of(norm, detached=True).nan_to_num(1, 1, 1)
             weight = quantizer._run_folded(weight, self._along_outputs(gain, weight), unfold=True)
             return unhooked(norm, self.compute(x, weight, bias))
         else:
