@@ -108,7 +108,9 @@ def _saved_codes(device: str) -> list[Tensor]:
     decoded = direct().decode(codes.view(x.shape), state.scale, state.zero_point, has_code)
     state, fold = State.unobserved(x.shape[1:2], x.device), (_channels(device, 1)[0].float(), True)
     unfolded = observe_and_fake_quant(x, Step(int8._replace(axis=1)), state, None, fold)
-    gradients = torch.ops.qk._fold_gradients(y, mask, y.stride(), unfolded, _channels(device, 0)[0].float())
+    gradients = direct().fold_gradients_in_place(
+        y.clone(), mask, y.stride(), unfolded, _channels(device, 0)[0].float()
+    )
     return [y, mask, codes, has_code, decoded, unfolded, *state[:4], *gradients]
 
 

@@ -152,9 +152,9 @@ class _Product(Function):
 
 
 # As an op, it is closed to Dynamo, which would trace the backward pass once and so lose second derivatives.
-LIBRARY.define("_fold(Tensor weight, Tensor gain) -> Tensor")
-LIBRARY.impl("_fold", _Product.apply, "CompositeImplicitAutograd")
-_product = torch.ops.qk._fold.default
+_name = LIBRARY.define("_fold(Tensor weight, Tensor gain) -> Tensor")
+LIBRARY.impl(_name, _Product.apply, "CompositeImplicitAutograd")
+_product = getattr(torch.ops.qk, _name).default
 
 
 def _takes_one_kernel(ctx: Any, weight: Tensor, gain: Tensor) -> bool:
