@@ -24,4 +24,4 @@ def test_training(race, row):
     make, most_time, most_memory = ROWS[row.layout]
     with make(row.layout) as trainees:
         targets = {"float": most_time} if most_time else {}
-        race(training_contest(trainees, targets=targets, memory_target=most_memory, seconds=60))
+        race(training_contest(trainees, targets=targets, memory_target=most_memory, seconds=120))
