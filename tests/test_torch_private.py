@@ -216,7 +216,7 @@ def test_has_hooks():
     for register in (*own, nn.modules.module.register_module_forward_hook):
         assert not _torch.has_hooks(module)
         with register(print):
-            assert _torch.has_hooks(module)
+            assert _torch.has_hooks(module) and _torch.has_hooks(nn.Identity(), module)
 
 
 def test_forward_hooks():

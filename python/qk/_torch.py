@@ -150,11 +150,12 @@ def onnx_opset() -> int:
     raise RuntimeError("qk cannot find the opset of the ONNX export")
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Whether calling it would run more than its forward."""
-    forward = module._forward_pre_hooks or module._forward_hooks
-    backward = module._backward_pre_hooks or module._backward_hooks
-    return bool(forward or backward or nn.modules.module._has_any_global_hook())
+def has_hooks(*modules: nn.Module) -> bool:
+    """Whether calling any of them would run more than its forward."""
+    for each in modules:
+        if each._forward_pre_hooks or each._forward_hooks or each._backward_pre_hooks or each._backward_hooks:
+            return True
+    return bool(nn.modules.module._has_any_global_hook())
 
 
 def forward_hooks(module: nn.Module) -> dict[str, dict[int, Any]]:

@@ -1,4 +1,4 @@
-"""A quantizer overwrites a result or a gradient that a layer has just made for it, and nothing else."""
+"""A quantizer overwrites a result or a gradient that its neighbour has just made for it, and nothing else."""
 
 from copy import deepcopy
 
@@ -6,8 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from quantizer_support import Function, both_modes, prepare, scheduled
-from saving_support import images, network, once, results_of
+from saving_support import Kernels, assert_same_either_way, images, network, once, results_of
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from qk import _C
 from qk.quantization import ModuleQuantizerConfig, QuantizationSpec
@@ -120,6 +121,48 @@ def test_a_result_with_another_reader_is_left_alone():
     (clipped, sines), (_, expected) = results
     assert clipped.abs().max() < 0.21 < sines.abs().max()
     assert_same_bits(sines, expected)
+
+
+def test_a_sum_is_rounded_in_place_and_its_operands_get_no_codes():
+    layers = {name: nn.Linear(8, 8) for name in "abc"}
+    model, x = Function(lambda self, x: self.c(self.a(x) + self.b(x)), **layers), torch.randn(4, 8)
+    quantizer, prepared = prepare(model, "graph", None, x)
+    with quantizer.training_mode():
+        with Kernels() as forward:
+            prepared(x)
+        with Sums() as sums:
+            prepared(x)
+    at = forward.names.index("add")
+    assert forward.names[:at].count("_observe_with_codes") == 1  # the input's
+    assert "_observe_with_codes" in forward.names[at:]
+    assert [result._version for result in sums.results] == [1]
+
+
+class Sums(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.results = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        self.results += [result] if function is torch.ops.aten.add.Tensor else []
+        return result
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_a_pools_backward_pass_needs_no_input_and_gives_its_gradient_away(backend, layout):
+    def make():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Conv2d(3, 8, 1), nn.MaxPool2d(3, 2, 1)).to(memory_format=layout)
+
+    assert_same_either_way("graph", make=make, x=images().contiguous(memory_format=layout))
+    quantizer, prepared = prepare(make(), "graph", None, images())
+    with quantizer.training_mode():
+        loss = prepared(images()).sum()
+    assert owners(loss) == 2  # the weight's quantizer, and the one before the pool
+    with Kernels() as backward:
+        loss.backward()
+    assert "_decode" not in backward.names[: backward.names.index("max_pool2d_with_indices_backward")]
 
 
 class LearnedShift(nn.Module):

@@ -108,6 +108,7 @@ class FakeQuantModule(ExactBuffers):
         observing: bool = True,
         clamp: tuple[float, float] | None = None,
         owns_x: bool = False,
+        is_saved: bool = True,
     ) -> Tensor:
         """One call, which may add a hardtanh and a ReLU in front, keep the observer out, or overwrite x."""
         expect_floats(self, x)
@@ -136,9 +137,11 @@ class FakeQuantModule(ExactBuffers):
         if self._stages.fused and plain:
             keep_ranges_local()
             enabled: Any = self._buffers["fake_quant_enabled"]
+            dynamic = self._stages.rule.dynamic
+            if saver and owns_x:
+                return overwriting_step(saver if is_saved else None, x, step, state, enabled, dynamic)
             if saver:
-                run = overwriting_step if owns_x else saving_step
-                return run(saver, x, step, state, enabled, self._stages.rule.dynamic)
+                return saving_step(saver, x, step, state, enabled, dynamic)
             return observe_and_fake_quant(x, step, state, enabled)
         again = self._is_rounded_again()
         if self._stages.fused and may_fuse():

@@ -26,7 +26,8 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 def max_pool2d(x: Tensor, *args: Any, **kwargs: Any) -> Any:
     if not x.requires_grad or (saver := _saver_of([x])) is None:
         return torch.max_pool2d(x, *args, **kwargs)
-    y, indices = torch.ops.aten.max_pool2d_with_indices(x, *args, **kwargs)  # x's gradient needs both anyway
+    with saver.hooks_without_values(x):  # x's gradient needs only the indices
+        y, indices = torch.ops.aten.max_pool2d_with_indices(x, *args, **kwargs)
     return saver.note(y, _pick, (x, indices))
 
 

@@ -133,6 +133,11 @@ class Saver:
         # An op's own output would keep its node alive, and so itself.
         return partial(_unchanged, tensor if tensor.is_leaf else tensor.detach(), version_of(tensor))
 
+    def hooks_without_values(self, x: Tensor) -> AbstractContextManager[Any]:
+        """For an op that saves x, but reads only its shape and strides. It gets unwritten memory back."""
+        blank = partial(torch.empty_strided, x.shape, x.stride(), dtype=x.dtype, device=x.device)
+        return torch.autograd.graph.saved_tensors_hooks(lambda t: blank if t is x else self(t), _unpack)
+
     def note(
         self,
         result: Tensor,

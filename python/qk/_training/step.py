@@ -178,7 +178,7 @@ def masked(grad: Tensor, mask: Tensor, strides: tuple[int, ...], is_owned: bool)
 
 
 def expect_own_gradient(y: Tensor) -> None:
-    """For a step's result that only a convolution or a linear layer reads. Those give a new gradient."""
+    """For a step's result that only a layer or a max-pool reads. Those give a new gradient."""
     if hasattr(node := y.grad_fn, "owns_gradient"):
         node.owns_gradient = True  # type: ignore[union-attr]
 
@@ -189,6 +189,7 @@ class _Direct(NamedTuple):
     encode: Callable[..., Any]
     decode: Callable[..., Any]
     round: Callable[..., Any]
+    step_in_place: Callable[..., Any]
     mask_in_place: Callable[..., Any]
     encode_in_place: Callable[..., Any]
     fold_gradients_in_place: Callable[..., Any]
@@ -209,6 +210,7 @@ def direct() -> _Direct:
         encode=of("_observe_with_codes"),
         decode=of("_decode"),
         round=of("gated_fake_quant"),
+        step_in_place=of("_observe_fake_quant", overwrites=True),
         mask_in_place=of("_straight_through", overwrites=True),
         encode_in_place=of("_observe_with_codes", overwrites=True),
         fold_gradients_in_place=of("_fold_gradients", overwrites=True),

@@ -68,21 +68,38 @@ def _is_built_in(planned: PlannedQuantizer) -> bool:
 
 
 def _mark_owners(graph: fx.Graph, quantizers: set[str], layers: set[str]) -> None:
-    """A layer makes a new result, and a new gradient for its input. Their only reader may overwrite them."""
+    """Tells each quantizer what its neighbours spare it.
+
+    A layer or a sum makes a new result, which its only reader may overwrite. A layer or a max-pool makes a
+    new gradient, and the same goes for that. A sum saves nothing, so its operands need no codes.
+    """
 
     def is_layer(node: fx.Node) -> bool:
         return node.op == "call_module" and node.target in layers
 
+    def is_sum(node: fx.Node) -> bool:
+        return node.target is torch.ops.aten.add.Tensor
+
+    def modules_behind(source: Any) -> tuple[fx.Node, ...]:
+        """Those whose hooks could keep its result."""
+        if is_sum(source):
+            return ()
+        layer, norm = graph.get_attr(source.target), source.args[4]
+        return (layer, norm) if norm is not None and norm.op == "get_attr" else (layer,)
+
     for call in graph.find_nodes(op="call_module"):
         if call.target not in quantizers:
             continue
-        if is_layer(source := call.args[0]) and len(source.users) == 1:
-            norm = source.args[4]
+        source, readers = call.args[0], [*call.users]
+        if (is_layer(source) or is_sum(source)) and len(source.users) == 1:
             with graph.inserting_before(call):
-                norms = [norm] if norm is not None and norm.op == "get_attr" else []
-                call.update_kwarg("_made_by", (graph.get_attr(source.target), *norms))
-        if len(call.users) == 1 and is_layer(reader := next(iter(call.users))) and reader.args[2] is not call:
-            call.update_kwarg("_to_layer", True)
+                call.update_kwarg("_made_by", modules_behind(source))
+        if readers and all(map(is_sum, readers)):
+            call.update_kwarg("_to_sum", True)
+        elif len(readers) == 1:
+            (reader,) = readers
+            if reader.target is moves.max_pool2d or (is_layer(reader) and reader.args[2] is not call):
+                call.update_kwarg("_to_layer", True)
 
 
 def _activation(node: fx.Node, clamps: bool) -> dict[str, Any]:

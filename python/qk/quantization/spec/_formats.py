@@ -99,9 +99,10 @@ class FormatQuantizer(FakeQuantizeImplBase):
         observing: bool = True,
         clamp: tuple[float, float] | None = None,
         owns_x: bool = False,
+        is_saved: bool = True,
     ) -> Tensor:
         if self._observes:
-            return super()._run(x, relu, observing, clamp, owns_x)
+            return super()._run(x, relu, observing, clamp, owns_x, is_saved)
         expect_floats(self, x)
         x = x if clamp is None else torch.nn.functional.hardtanh(x, *clamp)
         x, on = (

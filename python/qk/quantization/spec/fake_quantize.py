@@ -103,8 +103,9 @@ class FakeQuantizeImplBase(Registry, FakeQuantModule):
         relu: bool = False,
         observe: bool = True,
         clamp: tuple[float, float] | None = None,
-        _made_by: tuple[nn.Module, ...] = (),
+        _made_by: tuple[nn.Module, ...] | None = None,
         _to_layer: bool = False,
+        _to_sum: bool = False,
     ) -> Tensor:
         """For this call alone, a ReLU or a hardtanh may come first, and `observe=False` keeps the state."""
         if self._is_bypassed:
@@ -119,8 +120,9 @@ class FakeQuantizeImplBase(Registry, FakeQuantModule):
             expect_floats(self, x)
             self._data_range.note(x, self._step_for(x), relu, clamp)
         # A hook could keep x, the result, or its gradient.
-        is_unseen = bool(_made_by or _to_layer) and not any(map(_torch.has_hooks, (self, *_made_by)))
-        y = self._run(x, relu, observe, clamp, owns_x=is_unseen and bool(_made_by))
+        is_fresh = _made_by is not None
+        is_unseen = (is_fresh or _to_layer) and not _torch.has_hooks(self, *_made_by or ())
+        y = self._run(x, relu, observe, clamp, owns_x=is_fresh and is_unseen, is_saved=not _to_sum)
         if _to_layer and is_unseen:
             expect_own_gradient(y)
         return y
