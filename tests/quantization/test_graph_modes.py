@@ -220,7 +220,7 @@ def test_noise_between_a_layer_and_its_batch_norm_prevents_folding(x):
     assert_same_as_float(quantizer, prepared, model, x)
 
 
-@pytest.mark.parametrize("name", ["in", "lambda", 'a"b', "a\\b", "a\nb"])
+@pytest.mark.parametrize("name", ["in", "lambda", 'a"b', "a\\b", "a\nb", "\N{MICRO SIGN}"])
 def test_a_name_that_fx_cannot_write_is_refused_only_if_the_graph_reads_it(x, name):
     def around(layer):
         return nn.Sequential(nn.Sequential(OrderedDict({"a-b": nn.Linear(4, 4), name: layer})))

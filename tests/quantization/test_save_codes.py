@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import weakref
 from contextlib import nullcontext
 from functools import partial
 
@@ -318,6 +319,15 @@ def test_a_frozen_network_saves_no_float_activation_and_no_copy_of_a_weight(conf
     floats = [t for t in saved if t.is_floating_point() and t.data_ptr() not in parameters]
     assert max(t.numel() for t in floats) == 16  # one for each channel
     assert any(t.dtype == torch.uint8 and t.numel() == images().numel() for t in saved)
+
+
+def test_a_pool_lets_go_of_its_float_input():
+    model, inputs = nn.Sequential(nn.Conv2d(3, 8, 1), nn.MaxPool2d(2), nn.Conv2d(8, 2, 1)), []
+    quantizer, prepared = prepare(model, "graph", None, images())
+    quantizer.quantizers()["0.output"].register_forward_hook(lambda _, __, y: inputs.append(weakref.ref(y)))
+    with quantizer.training_mode():
+        y = prepared(images())
+    assert y.requires_grad and [x() for x in inputs] == [None]
 
 
 def test_a_pool_after_frozen_layers_holds_only_its_result():

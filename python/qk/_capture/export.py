@@ -8,6 +8,7 @@ import math
 import pickle
 import random
 import sys
+import unicodedata
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
@@ -86,19 +87,20 @@ def _capture_modes(model: nn.Module, example: Example, constants: Constants) -> 
     return list(captures.values())
 
 
-def _quoted(name: str) -> object:
-    """What Python makes of the name between double quotes."""
-    with suppress(SyntaxError, ValueError):
+def _as_python_reads(name: str) -> object:
+    """torch.fx writes an identifier after a dot, and any other name between double quotes."""
+    if name.isidentifier():
+        return None if keyword.iskeyword(name) else unicodedata.normalize("NFKC", name)
+    with suppress(SyntaxError, TypeError, ValueError):
         return ast.literal_eval(f'"{name}"')
     return None
 
 
 def _expect_writable_names(graph: fx.Graph) -> None:
-    """torch.fx writes each attribute's name into Python code as it is."""
     for node in graph.nodes:
         path = node.target if node.op == "get_attr" else node.meta.get("norm", "")
         for name in path.split("."):
-            if keyword.iskeyword(name) or _quoted(name) != name:
+            if _as_python_reads(name) != name:
                 raise Uncapturable(
                     f"torch.fx cannot write the name {name!r}, in {path!r}, as Python code. Rename it"
                 )

@@ -68,18 +68,19 @@ def saving_step(saver: Saver, x: Tensor, step: Step, state: State, enabled: Tens
 
 
 def overwriting_step(
-    saver: Saver | None, x: Tensor, step: Step, state: State, enabled: Tensor, dynamic: bool
+    saver: Saver, x: Tensor, step: Step, state: State, enabled: Tensor, dynamic: bool, is_saved: bool
 ) -> Tensor:
     """The same for an activation that nothing else reads. A shortcut gives the result its memory.
 
-    With no `saver` it writes no codes, for a result that will not be saved.
+    The result gets codes only if it `is_saved` by one of its own readers.
     """
-    saver = saver if saver and _has_codes(x, step.format, enabled) else None
-    op = direct().encode_in_place if saver else direct().step_in_place
+    if not _has_codes(x, step.format, enabled):
+        return observe_and_fake_quant(x, step, state, enabled)
+    op = direct().encode_in_place if is_saved else direct().step_in_place
     rounded, mask, *codes = op(x.detach(), *state, enabled, x.requires_grad, *cached_options(step))
     y: Tensor = direct().attach(x, (rounded, mask))
     _torch.increment_version((x, *state[:4]))  # so that autograd would object if it had saved x after all
-    if saver is None:
+    if not is_saved:
         return y
     decode = partial(_decode, step.format, y.shape, y.stride(), y.dtype)
     return saver.note(y, decode, (), (*codes, *_in_use(state, dynamic)))

@@ -139,7 +139,7 @@ class FakeQuantModule(ExactBuffers):
             enabled: Any = self._buffers["fake_quant_enabled"]
             dynamic = self._stages.rule.dynamic
             if saver and owns_x:
-                return overwriting_step(saver if is_saved else None, x, step, state, enabled, dynamic)
+                return overwriting_step(saver, x, step, state, enabled, dynamic, is_saved)
             if saver:
                 return saving_step(saver, x, step, state, enabled, dynamic)
             return observe_and_fake_quant(x, step, state, enabled)

@@ -136,7 +136,8 @@ class Saver:
     def hooks_without_values(self, x: Tensor) -> AbstractContextManager[Any]:
         """For an op that saves x, but reads only its shape and strides. It gets unwritten memory back."""
         blank = partial(torch.empty_strided, x.shape, x.stride(), dtype=x.dtype, device=x.device)
-        return torch.autograd.graph.saved_tensors_hooks(lambda t: blank if t is x else self(t), _unpack)
+        key = id(x)  # autograd keeps the hook, which must not keep x
+        return torch.autograd.graph.saved_tensors_hooks(lambda t: blank if id(t) == key else self(t), _unpack)
 
     def note(
         self,
