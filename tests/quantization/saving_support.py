@@ -1,13 +1,44 @@
-"""A small network, and a training step of it with and without saved codes."""
+"""Small networks and configs, and a training step with and without saved codes."""
 
 import torch
 from graph_support import trained
 from quantizer_support import prepare
 from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from networks import BasicBlock, InvertedResidual, conv_unit
+from qk.quantization import ModuleQuantizerConfig, QuantizationSpec
+from qk.quantization.spec import PerBlockGranularity, PerTokenGranularity
 from support import assert_same_bits
+
+PER_TENSOR_WEIGHTS = ModuleQuantizerConfig(op_state_spec={"weight": QuantizationSpec()})
+INT4_AND_TOKENS = ModuleQuantizerConfig(
+    op_state_spec={"weight": QuantizationSpec(dtype="int4", granularity=PerBlockGranularity(block_size=32))},
+    op_input_spec={"*": QuantizationSpec(granularity=PerTokenGranularity())},
+    op_output_spec=None,
+)
+INPUTS_ONLY = ModuleQuantizerConfig(op_output_spec=None)
+
+
+class Attention(nn.Module):
+    """Three layers read one tensor, and so does the shortcut."""
+
+    def __init__(self, width=64):
+        super().__init__()
+        torch.manual_seed(0)
+        self.q, self.k, self.v = (nn.Linear(width, width) for _ in range(3))
+
+    def forward(self, x):
+        return torch.addcmul(self.q(x), self.k(x).sin(), self.v(x).cos()).lerp(x, 0.5)
+
+
+def saved_by(function):
+    """What hooks around the call are given to keep."""
+    saved = {}
+    with saved_tensors_hooks(lambda t: saved.setdefault(t.data_ptr(), t), lambda t: t):
+        function()
+    return list(saved.values())
 
 
 class Fork(nn.Module):

@@ -1,16 +1,25 @@
-"""Saving codes holds less memory, and changes no bit of any output or gradient."""
+"""Saving codes changes no bit of any output or gradient, and can be turned off."""
 
 import copy
-import gc
 import pickle
-import weakref
 from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
 from quantizer_support import Function, both_modes, prepare, scheduled
-from saving_support import Kernels, assert_same_either_way, images, network, once, results_of
+from saving_support import (
+    INPUTS_ONLY,
+    PER_TENSOR_WEIGHTS,
+    Attention,
+    Kernels,
+    assert_same_either_way,
+    images,
+    network,
+    once,
+    results_of,
+    saved_by,
+)
 from torch import nn
 from torch.ao.quantization import get_default_qat_qconfig_mapping
 from torch.ao.quantization.quantize_fx import prepare_qat_fx
@@ -19,40 +28,10 @@ from torch.utils.checkpoint import checkpoint
 
 import qk
 from allocator import memory_of
-from networks import BasicBlock, MobileNetV2, ResNet18, conv_unit
+from networks import BasicBlock, conv_unit
 from qk._training import flags
-from qk.quantization import ModuleQuantizerConfig, QuantizationSpec, QuantizerConfig
-from qk.quantization.spec import PerBlockGranularity, PerTokenGranularity
+from qk.quantization import QuantizerConfig
 from support import assert_same_bits
-
-PER_TENSOR_WEIGHTS = ModuleQuantizerConfig(op_state_spec={"weight": QuantizationSpec()})
-INT4_AND_TOKENS = ModuleQuantizerConfig(
-    op_state_spec={"weight": QuantizationSpec(dtype="int4", granularity=PerBlockGranularity(block_size=32))},
-    op_input_spec={"*": QuantizationSpec(granularity=PerTokenGranularity())},
-    op_output_spec=None,
-)
-INPUTS_ONLY = ModuleQuantizerConfig(op_output_spec=None)
-
-
-class Attention(nn.Module):
-    """Three layers read one tensor, and so does the shortcut."""
-
-    def __init__(self, width=64):
-        super().__init__()
-        torch.manual_seed(0)
-        self.q, self.k, self.v = (nn.Linear(width, width) for _ in range(3))
-
-    def forward(self, x):
-        return torch.addcmul(self.q(x), self.k(x).sin(), self.v(x).cos()).lerp(x, 0.5)
-
-
-def saved_by(function):
-    """What hooks around the call are given to keep."""
-    saved = {}
-    with saved_tensors_hooks(lambda t: saved.setdefault(t.data_ptr(), t), lambda t: t):
-        function()
-    return list(saved.values())
-
 
 # The same bits.
 
@@ -299,116 +278,6 @@ def test_any_other_saved_tensor_is_still_checked():
         y = torch.ones(3, requires_grad=True).exp()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.add_(1).sum().backward()
-
-
-# What is saved.
-
-
-@pytest.mark.parametrize(
-    "context", [nullcontext, partial(torch.autocast, "cpu")], ids=["float32", "autocast"]
-)
-@pytest.mark.parametrize("config", [None, PER_TENSOR_WEIGHTS], ids=["per channel", "per tensor"])
-def test_a_frozen_network_saves_no_float_activation_and_no_copy_of_a_weight(config, context):
-    config = (config or ModuleQuantizerConfig()).model_copy(
-        update={"qat_schedule": scheduled(freeze_batch_norm=0).qat_schedule}
-    )
-    quantizer, prepared = prepare(network()[:6], "graph", config, images())
-    parameters = {p.data_ptr() for p in prepared.parameters()}
-    with quantizer.training_mode(), context():
-        saved = saved_by(lambda: prepared(images().requires_grad_()))
-    floats = [t for t in saved if t.is_floating_point() and t.data_ptr() not in parameters]
-    assert max(t.numel() for t in floats) == 16  # one for each channel
-    assert any(t.dtype == torch.uint8 and t.numel() == images().numel() for t in saved)
-
-
-def test_a_pool_lets_go_of_its_float_input():
-    model, inputs = nn.Sequential(nn.Conv2d(3, 8, 1), nn.MaxPool2d(2), nn.Conv2d(8, 2, 1)), []
-    quantizer, prepared = prepare(model, "graph", None, images())
-    quantizer.quantizers()["0.output"].register_forward_hook(lambda _, __, y: inputs.append(weakref.ref(y)))
-    with quantizer.training_mode():
-        y = prepared(images())
-    assert y.requires_grad and [x() for x in inputs] == [None]
-
-
-def test_a_pool_after_frozen_layers_holds_only_its_result():
-    model = nn.Sequential(nn.Conv2d(3, 8, 1).requires_grad_(False), nn.MaxPool2d(4), nn.Conv2d(8, 2, 1))
-    quantizer, prepared = prepare(model, "graph", None, images())
-    with quantizer.training_mode():
-        assert max(t.numel() for t in saved_by(lambda: prepared(images()))) == 4 * 8 * 2 * 2
-
-
-@pytest.mark.parametrize("config", [INT4_AND_TOKENS, INPUTS_ONLY], ids=["dynamic", "observed"])
-def test_readers_share_one_rounding_and_one_copy(config):
-    x = torch.randn(100, 64)
-    assert_same_either_way("eager", config=config, make=Attention, x=x)
-    quantizer, prepared = prepare(Attention(), "eager", config, x)
-    with quantizer.training_mode(), Kernels() as kernels:
-        saved = saved_by(lambda: prepared(2 * x))
-    assert kernels.names.count("_observe_with_codes") == 1
-    assert sum(t.dtype == torch.uint8 and t.numel() == x.numel() for t in saved) == 1
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda q: q(torch.full((1, 64), 50.0)),
-        lambda q: q.disable_fake_quant(),
-        lambda q: q.disable_observer(),
-    ],
-    ids=["another range", "off", "not observing"],
-)
-def test_a_reader_in_another_state_rounds_for_itself(change):
-    def before(quantizer, _):
-        change(quantizer.quantizers()["k.input"])
-
-    assert_same_either_way(
-        "eager", lambda model, x: once(model, 3 * x), INPUTS_ONLY, Attention, torch.randn(6, 64), before
-    )
-
-
-def test_a_tensor_that_has_changed_is_rounded_afresh():
-    first, second = qk.FakeQuantize(), qk.FakeQuantize()
-    x = torch.randn(100)
-    with qk.save_codes():
-        first(x)
-        x[1:3] = x[1:3].flip(0)  # with the same range
-        y = second(x)
-    assert_same_bits(y, qk.FakeQuantize()(x))
-
-
-@both_modes
-@pytest.mark.parametrize("backward", [True, False])
-def test_nothing_outlives_its_pass(mode, backward):
-    def alive():
-        return sum(type(each) is torch.Tensor for each in gc.get_objects())
-
-    quantizer, prepared = prepare(network(), mode, None, images())
-    with quantizer.training_mode():
-        once(prepared, images()).backward()
-        gc.collect()
-        gc.disable()
-        try:
-            before, loss = alive(), once(prepared, images())
-            assert alive() > before + 20
-            loss.backward() if backward else (loss := loss.detach())
-            assert alive() == before + 1
-        finally:
-            gc.enable()
-
-
-@pytest.mark.integration
-@pytest.mark.parametrize(
-    ("make", "frozen", "most"),
-    [(ResNet18, False, 0.75), (ResNet18, True, 0.35), (MobileNetV2, False, 0.55), (MobileNetV2, True, 0.2)],
-)
-def test_the_memory_of_real_networks(make, frozen, most):
-    x, config = torch.randn(16, 3, 96, 96), scheduled(freeze_batch_norm=0) if frozen else None
-    plain = memory_of(partial(once, make(), x))
-    quantizer, prepared = prepare(make(), "graph", config, x)
-    with quantizer.training_mode():
-        ours = memory_of(partial(once, prepared, x))
-    assert ours.held < most * plain.held
-    assert ours.peak < plain.peak
 
 
 # The switch.

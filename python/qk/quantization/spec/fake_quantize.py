@@ -107,7 +107,12 @@ class FakeQuantizeImplBase(Registry, FakeQuantModule):
         _to_layer: bool = False,
         _to_sum: bool = False,
     ) -> Tensor:
-        """For this call alone, a ReLU or a hardtanh may come first, and `observe=False` keeps the state."""
+        """For this call alone, a ReLU or a hardtanh may come first, and `observe=False` keeps the state.
+
+        Graph mode gives the private arguments, which `_graph/rewrite.py` explains. `_made_by` says that x is
+        new, and names the modules that could have kept it. `_to_layer` says that the result's one reader is a
+        layer or a max-pool, and `_to_sum` that its readers only add it.
+        """
         if self._is_bypassed:
             return x
         keeps_latest = self._step.update == "latest" and not (self.is_weight or self.is_dynamic)
